@@ -1,0 +1,55 @@
+"""A debugger for decoding: step, draw and question a ``transformers`` beam search."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from beamviz import hashing, strategies
+    from beamviz.api import Comparison, Search, compare, load
+    from beamviz.auditing import Audit, audit
+    from beamviz.record.explanation import Explanation
+    from beamviz.record.step import Candidate, Hypothesis, Step
+    from beamviz.store.map import TensorDictMap
+    from beamviz.widget import Explorer, explore
+
+__version__ = "0.1.0"
+__all__ = [
+    "Audit",
+    "Candidate",
+    "Comparison",
+    "Explanation",
+    "Explorer",
+    "Hypothesis",
+    "Search",
+    "Step",
+    "TensorDictMap",
+    "audit",
+    "compare",
+    "explore",
+    "hashing",
+    "load",
+    "strategies",
+]
+
+# Names load on first use, so that `import beamviz` and `beamviz --help` do not wait for torch.
+_HOMES = {
+    "api": ("Comparison", "Search", "compare", "load"),
+    "auditing": ("Audit", "audit"),
+    "record.explanation": ("Explanation",),
+    "record.step": ("Candidate", "Hypothesis", "Step"),
+    "store.map": ("TensorDictMap",),
+    "widget": ("Explorer", "explore"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("hashing", "strategies"):
+        return import_module(f"beamviz.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"beamviz.{home}"), name)
+    raise AttributeError(f"module 'beamviz' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,90 @@
+"""Follow one text through a search: what the record says became of it, and what the model and rules make of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from beamviz.record.entries import RULED_OUT, Fate, is_real
+from beamviz.record.record import Record
+from beamviz.search.engine import Engine
+
+
+@dataclass(frozen=True)
+class Course:
+    """What became of a text. `step` is where it fell or, if it was evicted, where that happened."""
+
+    outcome: str | None
+    step: int | None = None
+    rank: int | None = None
+    margin: float | None = None
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Per token: the model's log-probability, and the running sum up to a ban by `rule`."""
+
+    raw: list[float]
+    sums: list[float]
+    rule: str | None
+
+
+def course(record: Record, tokens: Sequence[int]) -> Course:
+    """Read a text's fate from the record alone. Rank and margin are None if it fell without being a candidate."""
+    if not record.by_depth:
+        return Course(None)
+    for depth, key in enumerate(record.tree.spell(record.root, tokens), 1):
+        if depth > len(record.steps):
+            return Course("stopped_first")
+        found = record.entry(key, depth)
+        if found is None or found[1]["fate"] == Fate.BANNED:
+            return Course("pruned", depth)
+        step, entry = found
+        if entry["fate"] in (Fate.PRUNED, Fate.EOS_RANKED_LOW):
+            margin = None if step.cut is None else step.cut - float(entry["score"])
+            return Course(Fate(entry["fate"]).name.lower(), depth, int(entry["rank"]), margin)
+        if entry["fate"] != Fate.KEPT:
+            if key in record.frontier(len(record.steps)).finished["key"]:
+                return Course("finished")
+            return Course("evicted", next((later.number for later in record.steps if key in later.evicted), depth))
+    return Course("kept")
+
+
+def measured_course(engine: Engine, tokens: Sequence[int], scores: Scores) -> Course:
+    """The course with its rank and margin, for which the step is scored again if the text was no candidate."""
+    known = course(engine.record, tokens)
+    if known.outcome != "pruned" or known.rank is not None or known.step is None:
+        return known
+    branch, step = engine.branch_at(known.step), engine.record.steps[known.step - 1]
+    rows = branch.frontier(known.step - 1).rows
+    _, written, scored = branch.stepper.score(rows)
+    totals = scored.scores.cpu().numpy() + rows["score"][:, None]
+    own = np.flatnonzero((written == np.array(tokens[: known.step - 1])).all(1) & is_real(rows))
+    total = totals[own, tokens[known.step - 1]].max() if len(own) else scores.sums[known.step - 1]
+    rank = int((totals[is_real(rows)] > total).sum()) + 1
+    return replace(known, rank=rank, margin=None if step.cut is None else step.cut - float(total))
+
+
+def score_text(engine: Engine, tokens: Sequence[int]) -> Scores:
+    """Score a text token by token, each under the rules that governed its step."""
+    record, session = engine.record, engine.stepper.session
+    ids, logits = session.ids([tokens]), session.logits_along(tokens[:-1], len(tokens))
+    keys, start = record.tree.spell(record.root, tokens), len(record.prompt.start)
+    penalised = record.settings.value("num_beam_groups", 1) > 1
+    raw: list[float] = []
+    sums: list[float] = []
+    for place, token in enumerate(tokens):
+        stepper = engine.branch_at(place + 1).stepper
+        scored = stepper.score_alone(ids[:, : start + place], logits[place])
+        trace = scored.trace(ids.new_zeros(1), ids.new_tensor([token])).cpu().numpy()
+        raw.append(float(trace[0, 0]))
+        if not trace[1, 0] > RULED_OUT / 2:
+            blamed = stepper.rules.blame(trace)[0]
+            return Scores(raw, sums, stepper.rules.names[blamed] if blamed >= 0 else None)
+        # The search's own sum, where it has one, so that a text is never found to beat itself by a rounding error.
+        found = None if penalised else record.entry(keys[place], place + 1)
+        recorded = found is not None and found[1]["fate"] != Fate.BANNED
+        sums.append(
+            float(found[1]["score"] if found and recorded else np.float32(sums[-1] if sums else 0) + trace[1, 0])
+        )
+    return Scores(raw, sums, None)

@@ -1,0 +1,84 @@
+"""Find beams that are in nearly the same state, and so spend the width on one idea."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beamviz.hashing import BinaryToDecimal, RandomProjectionHash
+from beamviz.search.engine import Engine
+from beamviz.search.trail import Trail
+
+_BITS = 1024
+_BAND = 8
+
+
+@dataclass(frozen=True, repr=False)
+class LookAlikes:
+    """The outcome of `Search.look_alikes`.
+
+    Attributes
+    ----------
+    twins
+        For each marked beam's key, the key of the best beam of its step that it resembles.
+    wasted
+        The share of all beam slots that the marked beams take.
+    agreement, precision, recall
+        The hashed marks against exact cosine similarity, over all pairs of beams in one step.
+    """
+
+    twins: dict[int, int] = field(repr=False)
+    wasted: float
+    agreement: float
+    precision: float
+    recall: float
+
+    def __repr__(self) -> str:
+        return (
+            f"Look-alike beams take {self.wasted:.0%} of the width. The hashes agree with exact cosine similarity on "
+            f"{self.agreement:.1%} of pairs (precision {self.precision:.0%}, recall {self.recall:.0%})."
+        )
+
+
+def find_look_alikes(engine: Engine, threshold: float) -> LookAlikes:
+    """Mark each beam whose last hidden state is within cosine `threshold` of a better beam's."""
+    if not isinstance(threshold, int | float) or not 0 < threshold < 1:
+        raise ValueError(f"threshold is a cosine similarity and must lie between 0 and 1, not {threshold!r}.")
+    session, record, trail = engine.stepper.session, engine.record, Trail(engine.record.tree)
+    levels = []
+    for step in record.steps:
+        keys = np.array(list(dict.fromkeys(step.frontier.live["key"].tolist())), np.int64)
+        if len(keys):
+            paths, tokens = trail.follow(keys)
+            levels.append((keys.tolist(), session.last_states(session.ids(tokens), paths)))
+    if not levels:
+        raise ValueError("There are no beams to compare yet; take a step first.")
+    # Hidden states share a large common direction, which would make all of them look alike.
+    centre = torch.cat([states for _, states in levels]).mean(0)
+    projection = RandomProjectionHash(_BITS)
+    twins, marked, exact = {}, [], []
+    for keys, states in levels:
+        alike = _hashed_pairs(projection.signs(states - centre), threshold)
+        unit = torch.nn.functional.normalize(states - centre, dim=1)
+        below = torch.ones_like(alike).tril(-1)
+        marked.append(alike[below])
+        exact.append((unit @ unit.T >= threshold)[below])
+        for worse, better in reversed((alike & below).nonzero().tolist()):
+            twins[keys[worse]] = keys[better]
+    record.twins = twins
+    hashed, true = torch.cat(marked), torch.cat(exact)
+    wasted = len(twins) / sum(len(keys) for keys, _ in levels)
+    return LookAlikes(twins, wasted, _share(hashed == true), _share(true[hashed]), _share(hashed[true]))
+
+
+def _hashed_pairs(signs: Tensor, threshold: float) -> Tensor:
+    """``[n, n]``: the pairs that share a band of bits, and whose differing bits imply a small enough angle."""
+    bands = BinaryToDecimal()(signs.view(len(signs), -1, _BAND))  # [n, bands]
+    share_a_band = (bands[:, None] == bands).any(2)
+    return share_a_band & (torch.cdist(signs.float(), signs.float(), p=0) <= _BITS * math.acos(threshold) / math.pi)
+
+
+def _share(flags: Tensor) -> float:
+    return float(flags.float().mean()) if len(flags) else 1.0

@@ -1,0 +1,114 @@
+"""Plain sentences about what is on record."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from beamviz.record.entries import End, Fate
+from beamviz.record.record import Record
+from beamviz.record.settings import brief
+from beamviz.record.step import Step
+from beamviz.record.vocabulary import quote
+
+FATE_WORDS = {
+    Fate.KEPT: "kept",
+    Fate.PRUNED: "pruned",
+    Fate.FINISHED: "finished",
+    Fate.EOS_RANKED_LOW: "ending ranked too low",
+    Fate.EVICTED: "evicted",
+    Fate.CUT_OFF: "cut off by the limit",
+    Fate.BANNED: "banned",
+}
+END_WORDS = {
+    End.EOS: "ended with EOS",
+    End.STOP_STRING: "ended by a stop string",
+    End.STOPPING_CRITERIA: "ended by a stopping criterion",
+    End.LENGTH: "cut off by the limit",
+}
+CLOSE_CALL_WORDS = {"tie": "a tie", "rounding": "less than rounding error"}
+
+
+def count(number: int, noun: str) -> str:
+    """A number with its noun."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def percent(log_prob: float) -> str:
+    """A probability in at most four characters."""
+    share = 100 * math.exp(min(log_prob, 0.0))
+    if 0 < share < 0.095:
+        return "<.1%"
+    return f"{share:.1f}%" if share < 9.95 else f"{share:.0f}%"
+
+
+def arithmetic(total: float, length: int, penalty: float) -> str:
+    """How a sum becomes a final score."""
+    return f"{total:.3f} / {length}^{penalty:g} = {total / length**penalty:.4f}"
+
+
+def token_words(record: Record, tokens: Sequence[int]) -> str:
+    """The last of `tokens`, quoted."""
+    return f"“{record.vocabulary.label(tokens[-1], record.prompt.start + tuple(tokens[:-1]))}”"
+
+
+def rule_words(record: Record, rule: str, tokens: Sequence[int]) -> str:
+    """The rule that acted on the last of `tokens`: its value, its origin and, for n-grams, the earlier occurrence."""
+    if rule in ("ban", "force"):
+        return f"this fork's {rule}"
+    setting = record.settings_at(len(tokens) if record.by_depth else len(record.steps)).get(rule)
+    if setting is None or not isinstance(setting.value, int | float):
+        return rule
+    words = f"{rule}={brief(setting.value)}" + {"model": ", inherited from the model"}.get(setting.origin, "")
+    return words + _earlier_ngram(record, rule, int(setting.value), tokens) if rule.endswith("ngram_size") else words
+
+
+def _earlier_ngram(record: Record, rule: str, size: int, tokens: Sequence[int]) -> str:
+    start = record.prompt.start
+    written = (*start, *tokens)
+    in_source = rule.startswith("encoder")
+    earlier = tuple(record.prompt.inputs["input_ids"][0].tolist()) if in_source else written[:-1]
+    at = next((i for i in range(len(earlier) - size + 1) if earlier[i : i + size] == written[-size:]), None)
+    if at is None:
+        return ""
+    place = "the prompt" if in_source or at + size <= len(start) else f"the output, at step {at + size - len(start)}"
+    before, ngram, after = (
+        record.vocabulary.spell(part, start=False)
+        for part in (earlier[max(0, at - 3) : at], earlier[at : at + size], earlier[at + size : at + size + 2])
+    )
+    return f" ({quote(ngram)} is already in {place}: {quote(f'{before}[{ngram}]{after}'.lstrip())})"
+
+
+def step_sentence(record: Record, position: int) -> str:
+    """What the step at the cursor did, or why the search stopped."""
+    if not position:
+        return "Nothing is written yet: the first step scores every token that could come next."
+    step = record.steps[position - 1]
+    if step.stop_reason:
+        return step.stop_reason
+    tally = np.bincount(step.entries["fate"], minlength=len(Fate))
+    done = [f"kept {count(tally[Fate.KEPT], 'beam' if record.by_depth else 'open node')}"]
+    done += [f"finished {count(tally[Fate.FINISHED], 'text')}"] * bool(tally[Fate.FINISHED])
+    done += [f"evicted {count(len(step.evicted), 'earlier text')}"] * bool(step.evicted)
+    done += [f"pruned {tally[Fate.PRUNED]}"] * bool(tally[Fate.PRUNED])
+    listed = " and ".join([", ".join(done[:-1]), done[-1]]) if len(done) > 1 else done[0]
+    return f"Step {position} {listed}{_remark(record, step)}."
+
+
+def _remark(record: Record, step: Step) -> str:
+    fates = step.entries["fate"]
+    if step.close_call:
+        return f"; the cut was decided by {CLOSE_CALL_WORDS.get(step.close_call)}"
+    if len(banned := step.entries[fates == Fate.BANNED]):
+        tokens, rule = record.tree.tokens(int(banned["key"][0])), step.rules[banned["rule"][0]]
+        return f"; {token_words(record, tokens)} was banned by {rule_words(record, rule, tokens)}"
+    if step.margin is not None:
+        tokens = record.tree.tokens(int(step.entries["key"][fates == Fate.PRUNED][0]))
+        return f"; {token_words(record, tokens)} missed the cut by {step.margin:.3f}"
+    return ""
+
+
+def close_calls(record: Record, most: int = 8) -> list[int]:
+    """The steps whose cuts were narrowest, in order."""
+    margins = sorted((step.margin, step.number) for step in record.steps if step.margin is not None)
+    return sorted(number for _, number in margins[: min(most, max(1, len(margins) // 4))])

@@ -1,0 +1,149 @@
+"""The `generate` call that matches a search, as code and as a check."""
+
+import math
+from dataclasses import dataclass
+
+from beamviz.models.options import generate_keywords
+from beamviz.models.oracle import Generated, run_generate
+from beamviz.record.archive import encode_value
+from beamviz.record.record import Record
+from beamviz.record.settings import Setting, Settings, describe_code, is_plain
+from beamviz.record.vocabulary import quote
+from beamviz.search.engine import Engine
+from beamviz.strategies.choice import variants
+
+_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """The outcome of `Search.verify`; truthy if the search and `generate` agree.
+
+    Attributes
+    ----------
+    step
+        The first step after which they hold different beams, if there is one.
+    """
+
+    equal: bool
+    message: str
+    step: int | None = None
+
+    def __bool__(self) -> bool:
+        return self.equal
+
+    def __repr__(self) -> str:
+        return self.message
+
+
+def equivalent_settings(record: Record) -> Settings | str:
+    """The settings under which `generate` runs this very search, or why there are none."""
+    if beyond := variants(record.settings):
+        return f"generate has no built-in counterpart of {beyond[0]}"
+    if record.steering.force:
+        return "the fork forces a text; put that text in the prompt for a similar search"
+    branch = record
+    while branch.parent is not None and branch.fork_at:
+        before, after = (
+            {n: encode_value(s.value) for n, s in each.settings.items()} for each in (branch.parent, branch)
+        )
+        if before != after or branch.parent.steering != branch.steering:
+            return f"the fork changes the rules after step {branch.fork_at}; fork from step 0 instead"
+        branch = branch.parent
+    if not record.steering.bans:
+        return record.settings
+    eos = record.settings.value("eos_token_id", [])
+    if any(
+        len(banned) == 1 and banned[0] in (eos if isinstance(eos, list) else [eos]) for banned in record.steering.bans
+    ):
+        return "bad_words_ids cannot ban an EOS token; use min_new_tokens"
+    words = [*record.settings.value("bad_words_ids", []), *map(list, record.steering.bans)]
+    return Settings({**record.settings, "bad_words_ids": Setting(words, "caller")})
+
+
+def generate_call(record: Record) -> str:
+    """Python code that reproduces the search, or a comment that says why none does."""
+    settings = equivalent_settings(record)
+    if record.execution.reason.endswith("plain function"):
+        settings = "the model is a plain function, which has no generate method"
+    if isinstance(settings, str):
+        return f"# No generate call reproduces this search: {settings}."
+    keywords = generate_keywords(settings)
+    if record.prompt.kind != "audio" and settings.value("num_beams") > 1:
+        keywords.setdefault("num_return_sequences", settings.value("num_beams"))
+    lines = [f"# {name}: {describe_code(value)!r}" for name, value in keywords.items() if not is_plain(value)]
+    lines.append(_inputs_code(record))
+    if settings.value("do_sample"):
+        lines.append(f"torch.manual_seed({settings.value('seed')})")
+    arguments = [f"{name}={_literal(value) if is_plain(value) else name}" for name, value in keywords.items()]
+    arguments += ["tokenizer=tokenizer"] * bool(settings.value("stop_strings"))
+    return "\n".join([*lines, f"output = model.generate(**inputs, {', '.join(arguments)})"])
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_literal(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
+
+
+def _inputs_code(record: Record) -> str:
+    prompt = record.prompt
+    if prompt.kind == "audio":
+        return 'inputs = processor(samples, sampling_rate=16000, return_tensors="pt").to(model.device)  # mono samples'
+    if prompt.kind == "chat" and prompt.messages:
+        flag = "continue_final_message" if prompt.messages[-1]["role"] == "assistant" else "add_generation_prompt"
+        return f'inputs = tokenizer.apply_chat_template({prompt.messages!r}, {flag}=True, return_tensors="pt").to(model.device)'
+    if prompt.kind == "text" and "attention_mask" in prompt.inputs:
+        return f'inputs = tokenizer({prompt.text!r}, return_tensors="pt").to(model.device)'
+    tensors = (
+        f"{name!r}: torch.tensor({array.tolist()}, device=model.device)" for name, array in prompt.inputs.items()
+    )
+    return f"inputs = {{{', '.join(tensors)}}}"
+
+
+def verify(engine: Engine) -> Verification:
+    """Finish the search, run `generate`, and compare."""
+    session, record = engine.stepper.session, engine.record
+    settings = equivalent_settings(record)
+    if isinstance(settings, str):
+        raise ValueError(f"There is nothing to verify against: {settings}.")
+    engine.complete()
+    theirs = run_generate(session, settings)
+    ours = record.results(len(record.steps))[: 1 if session.subject.is_speech else None]
+    if not ours and theirs.scores == [None]:
+        return Verification(
+            False, f"The search has no result, and generate writes a banned token. {record.steps[-1].stop_reason}"
+        )
+    # In half precision the shared-prefix path rounds differently, by the user's own choice.
+    rounded = record.execution.path == "shared_prefix" and record.execution.dtype != "float32"
+    difference = None
+    for place, (result, tokens, score) in enumerate(zip(ours, theirs.sequences, theirs.scores, strict=False), 1):
+        if result.tokens != tokens:
+            pairs = enumerate(zip(result.tokens, tokens, strict=False), 1)
+            at = next((i for i, (a, b) in pairs if a != b), min(len(tokens), len(result.tokens)) + 1)
+            spelled = (quote(record.vocabulary.spell(each)) for each in (result.tokens, tokens))
+            difference = "Result {} differs at token {}: {} here, {} in generate.".format(place, at, *spelled)
+        elif score is not None and not math.isclose(result.score, score, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE):
+            difference = f"Result {place} scores {result.score:.6f} here and {score:.6f} in generate."
+        if difference:
+            break
+    if difference is None and len(ours) != len(theirs.sequences):
+        difference = f"The search has {len(ours)} results and generate has {len(theirs.sequences)}."
+    if difference is None:
+        return Verification(True, f"Equal to generate: {len(ours)} of {len(ours)} results.")
+    step = _first_parting(record, theirs)
+    if step is not None:
+        margin = record.steps[step - 1].margin
+        difference += f" The beams first differ after step {step}" + (
+            "." if margin is None else f", whose cut had a margin of {margin:.2g}."
+        )
+    return Verification(False, difference + " In half precision, fast=True rounds differently." * rounded, step)
+
+
+def _first_parting(record: Record, theirs: Generated) -> int | None:
+    for step, beams in zip(record.steps, theirs.beams[1:], strict=False):
+        if not set(record.sequences(step.frontier.live)) <= beams:
+            return step.number
+    return None

@@ -1,0 +1,26 @@
+"""The record as a table."""
+
+import pandas as pd
+
+from beamviz.record.record import Record
+
+_COLUMNS = "step depth rank token text fate log_prob score cut rule group evicted_at key parent".split()
+_DTYPES = {"rank": "Int64", "evicted_at": "Int64", "cut": "float64"}
+
+
+def candidate_table(record: Record) -> pd.DataFrame:
+    """A row per recorded candidate, the banned ones included."""
+    evicted_at = {key: step.number for step in record.steps for key in step.evicted}
+    rows = [
+        vars(candidate)
+        | {
+            "step": step.number,
+            "depth": step.depth,
+            "text": record.vocabulary.name(candidate.token),
+            "cut": step.cut,
+            "evicted_at": evicted_at.get(candidate.key),
+        }
+        for step in record.steps
+        for candidate in step.candidates + step.banned
+    ]
+    return pd.DataFrame(rows, columns=_COLUMNS).astype(_DTYPES)

@@ -1,0 +1,138 @@
+"""Judge one sequence of tokens against a finished search, and put the verdict into words."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from beamviz.analysis.following import Course, Scores, course, measured_course, score_text
+from beamviz.analysis.narrate import count, rule_words, token_words
+from beamviz.record.entries import SURVIVING, End
+from beamviz.record.explanation import Explanation
+from beamviz.record.record import Record
+from beamviz.record.vocabulary import quote
+from beamviz.search.engine import Engine
+
+
+def is_returned(record: Record, tokens: tuple[int, ...], whole: bool) -> bool:
+    """Whether the search's best result is the text, or begins with it."""
+    best = record.sequences(record.frontier(len(record.steps)).finished[:1])
+    return bool(best) and (best[0] if whole else best[0][: len(tokens)]) == tokens
+
+
+def ending(engine: Engine, tokens: tuple[int, ...]) -> End:
+    """The `End` that a text meets at its last token."""
+    session = engine.branch_at(len(tokens)).stepper.session
+    return End(int(session.prepared.ends(session.ids([tokens]))[0])) if tokens else End.NONE
+
+
+def judge(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> Explanation:
+    """The verdict on `tokens`, as a whole output or as a beginning."""
+    record = engine.record
+    base = Explanation("unreachable", text=text, tokens=tokens)
+    if obstacle := _obstacle(engine, tokens, whole):
+        return replace(base, sentence=f"No search with these settings can write {quote(text)}: {obstacle}.")
+    scores = score_text(engine, tokens)
+    rival, best = _rival(record, len(tokens), whole)
+    base = replace(base, sums=tuple(scores.sums), best_score=best)
+    if len(scores.sums) < len(tokens):
+        return _stopped(record, base, scores)
+    allows = getattr(engine.stepper.strategy, "allows", None)
+    if whole and allows and not allows(tokens):
+        rule = "force_words" if "force_words" in record.settings else "force_words_ids"
+        return replace(base, verdict="banned", rule=rule, sentence=f"{quote(text)} lacks a word that {rule} requires.")
+
+    score = float(np.float32(scores.sums[-1]) / np.float32(len(tokens) ** record.settings.value("length_penalty")))
+    fate = measured_course(engine, tokens, scores)
+    base = replace(base, score=score, outcome=fate.outcome)
+    if is_returned(record, tokens, whole):
+        words = (
+            f"returns {quote(text)}, with a score of {score:.4f}"
+            if whole
+            else f"returns a text that begins with {quote(text)}"
+        )
+        return replace(base, verdict="found", sentence=f"The search {words}.")
+    if fate.outcome in ("pruned", "eos_ranked_low") and fate.step:
+        at = fate.step - 1
+        base = replace(
+            base,
+            step=fate.step,
+            token=tokens[at],
+            rank=fate.rank,
+            margin=fate.margin,
+            probability=math.exp(scores.raw[at]),
+        )
+    history = _history(record, base, fate)
+    if not whole and fate.outcome == "kept" and score == best:
+        return replace(base, verdict="found", sentence=f"{history} It led at that length, and was overtaken later.")
+    if best is None or score > best:
+        against = "and the search returned nothing" if best is None else f"against {best:.4f} for {rival}"
+        return replace(
+            base,
+            verdict="search_error",
+            sentence=f"{history} The model prefers it, at {score:.4f} {against}: the search lost it.",
+        )
+    liking = "likes it just as much as" if score == best else "scores it below"
+    sentence = f"{history} The model {liking} {rival}, at {score:.4f} against {best:.4f}: the search is not to blame."
+    return replace(base, verdict="model_error", sentence=sentence)
+
+
+def _obstacle(engine: Engine, tokens: tuple[int, ...], whole: bool) -> str | None:
+    plan = engine.stepper.plan
+    if len(tokens) > plan.max_steps:
+        return f"it takes {count(len(tokens), 'token')}, and {plan.limit} allows {plan.max_steps}"
+    for length in range(1, len(tokens)):
+        if ending(engine, tokens[:length]) not in (End.NONE, End.LENGTH):
+            return f"it would already end at step {length}, with {token_words(engine.record, tokens[:length])}"
+    if whole and not ending(engine, tokens):
+        return "there is no EOS token to end it with"
+    return None
+
+
+def _rival(record: Record, length: int, whole: bool) -> tuple[str, float | None]:
+    """What a text is compared with, and its score."""
+    peers = (
+        [] if whole else [step.entries[np.isin(step.entries["fate"], SURVIVING)] for step in record.steps_at(length)]
+    )
+    if any(map(len, peers)):
+        total = np.concatenate(peers)["score"].max()
+        return "the best beam of its length", float(
+            total / np.float32(length ** record.settings.value("length_penalty"))
+        )
+    finished = record.frontier(len(record.steps)).finished
+    return "the winner", float(finished["final"][0]) if len(finished) else None
+
+
+def _stopped(record: Record, base: Explanation, scores: Scores) -> Explanation:
+    """The verdict on a text with a token that is banned, or that the model itself rules out."""
+    step = len(scores.raw)
+    written, probability = base.tokens[:step], math.exp(scores.raw[-1])
+    base = replace(base, step=step, token=written[-1], probability=probability)
+    if scores.rule is None:
+        sentence = f"The model cannot write {quote(base.text)}: it gives {token_words(record, written)} no chance at step {step}."
+        return replace(base, sentence=sentence)
+    sentence = (
+        f"{quote(base.text)} is banned at step {step}: the model gives {token_words(record, written)} a probability "
+        f"of {probability:.3g}, but it is removed by {rule_words(record, scores.rule, written)}."
+    )
+    earlier = course(record, written[:-1])
+    if earlier.outcome == "pruned":
+        sentence += f" The search had already pruned it at step {earlier.step}."
+    return replace(base, verdict="banned", rule=scores.rule, sentence=sentence)
+
+
+def _history(record: Record, explanation: Explanation, fate: Course) -> str:
+    text = quote(explanation.text)
+    if explanation.step is None:
+        return {
+            "finished": f"{text} was never pruned, and is among the finished texts.",
+            "evicted": f"{text} finished, but was evicted from the pool of finished texts at step {fate.step}.",
+            "stopped_first": f"{text} was still a live beam when the search stopped, at step {len(record.steps)}.",
+            "kept": f"{text} was still a live beam at step {len(explanation.tokens)}.",
+        }.get(fate.outcome or "", f"{text} is not what the search returned.")
+    token = token_words(record, explanation.tokens[: explanation.step])
+    if fate.outcome == "eos_ranked_low":
+        return f"{text} fell at its end, in step {fate.step}: {token} ranked {fate.rank:,}, too low to finish."
+    if fate.margin is None or fate.margin < 0:
+        return f"{text} fell at step {fate.step}: {token} ranked {fate.rank:,}, and this strategy does not choose by rank alone."
+    return f"{text} was pruned at step {fate.step}: {token} ranked {fate.rank:,}, {fate.margin:.3f} below the last beam kept."

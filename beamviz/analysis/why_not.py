@@ -1,0 +1,114 @@
+"""Answer "why not this text?": read the wanted text, judge it, and check whether its spelling matters."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from beamviz.analysis.verdicts import ending, is_returned, judge
+from beamviz.record.entries import End
+from beamviz.record.explanation import VERDICTS, Explanation
+from beamviz.record.settings import MAX_BEAMS
+from beamviz.record.vocabulary import quote
+from beamviz.search.engine import Engine
+from beamviz.search.forking import opening_tokens, read_tokens
+
+
+def why_not(engine: Engine, wanted: Any, complete: bool | None = None) -> Explanation:
+    """Explain a text or ids. `complete` says whether it is a whole output or a beginning."""
+    engine.require_model()
+    record = engine.record
+    whole = record.prompt.encoder_decoder if complete is None else complete
+    if isinstance(wanted, str) and (missing := record.vocabulary.unwritable(wanted)):
+        lacking = " or ".join(map(quote, missing[:5]))
+        sentence = f"The model cannot write {quote(wanted)}: its tokenizer has no token for {lacking}."
+        return Explanation("unreachable", text=wanted, sentence=sentence)
+    if isinstance(wanted, str):
+        tokens = () if whole and not wanted else read_tokens(engine, wanted, "The wanted text", start=True)
+        return _explain_text(engine.complete(), wanted, tokens, whole)
+    tokens = read_tokens(engine, wanted, "The wanted text", start=True)
+    start = record.prompt.start
+    if record.prompt.encoder_decoder and tokens[: len(start)] == start and len(tokens) > len(start):
+        tokens = tokens[len(start) :]  # a row of generate's output
+    return _explain(engine.complete(), tokens, record.vocabulary.text(tokens), whole)
+
+
+def with_smallest_width(
+    engine: Engine, explanation: Explanation, cap: int, progress: Callable[[range], Iterable[int]] = iter
+) -> Explanation:
+    """Rerun the search at every width up to `cap`: a wider beam can lose what a narrower one finds."""
+    if type(cap) is not int or not 1 <= cap <= MAX_BEAMS:
+        raise ValueError(f"max_width must be a whole number from 1 to {MAX_BEAMS:,}, not {cap!r}.")
+    if explanation.verdict in ("banned", "unreachable"):
+        return replace(explanation, sentence=f"{explanation} No width can change that.")
+    settings, tokens = engine.record.settings, explanation.tokens
+    groups = settings.value("num_beam_groups", 1)
+    needs_two = any(name in settings for name in ("force_words", "force_words_ids", "candidates_per_beam"))
+    for width in progress(range(max(groups, 1 + needs_two), cap + 1, groups)):
+        rerun = engine.branch(0, {"num_beams": width, "num_return_sequences": None}, engine.record.steering, "rerun")
+        if is_returned(rerun.complete().record, tokens, whole=False):
+            return replace(
+                explanation, width=width, sentence=f"{explanation} The smallest width that returns it is {width}."
+            )
+    return replace(explanation, sentence=f"{explanation} No width up to {cap} returns it.")
+
+
+def _explain(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> Explanation:
+    """Judge tokens; a whole output gets whichever EOS serves it best."""
+    plan = engine.stepper.plan
+    if len(tokens) > plan.max_steps:
+        return judge(engine, tokens, text, whole)
+    if end := ending(engine, tokens):
+        return judge(engine, tokens, text, whole or end != End.LENGTH)
+    if not whole or not plan.eos:
+        return judge(engine, tokens, text, whole)
+    options = [judge(engine, (*tokens, eos), text, True) for eos in plan.eos]
+    return min(options, key=lambda option: (VERDICTS.index(option.verdict), -(option.score or 0)))
+
+
+def _explain_text(engine: Engine, text: str, tokens: tuple[int, ...], whole: bool) -> Explanation:
+    record = engine.record
+    vocabulary, results = record.vocabulary, record.results(len(record.steps))
+    opening = opening_tokens(engine)
+    if record.prompt.encoder_decoder and results:
+        # Outputs open as the model's own do: with BART's <s>, or Whisper's space.
+        first = results[0].tokens[0]
+        if not opening and first in vocabulary.special and first not in engine.stepper.plan.eos:
+            opening = (first,)
+        if record.prompt.kind == "audio" and results[0].text.startswith(" ") and text[:1].strip():
+            tokens = tuple(vocabulary.encode(" " + text))
+    tokens = tokens if tokens[: len(opening)] == opening else opening + tokens
+    explanation = _explain(engine, tokens, text, whole)
+    if explanation.verdict == "found":
+        return explanation
+
+    # The search may have written the same characters with other tokens.
+    spelled = vocabulary.text(tokens)
+    for result in results:
+        if own := _spelling(engine, result.tokens, spelled, whole):
+            other = explanation if own == explanation.tokens else _explain(engine, own, text, whole)
+            if other.tokens != explanation.tokens and (other.verdict == "found" or explanation.outcome == "pruned"):
+                note = f"The search wrote it with other tokens than the tokenizer's, which would be judged {explanation.verdict}."
+                return replace(other, sentence=f"{other} {note}")
+            break
+
+    if not vocabulary.trims and text[:1].strip() and not spelled.startswith(" "):
+        spaced = opening + tuple(vocabulary.encode(" " + text))
+        other = _explain(engine, spaced, " " + text, whole) if spaced != tokens else explanation
+        if (other.verdict, other.step) != (explanation.verdict, explanation.step) and _fares_better(other, explanation):
+            return replace(explanation, sentence=f"{explanation} A leading space changes the answer: {other}")
+    return explanation
+
+
+def _fares_better(other: Explanation, explanation: Explanation) -> bool:
+    """Whether another spelling is the likelier one, judged by its first token."""
+    return other.verdict == "found" or not explanation.sums or not other.sums or other.sums[0] > explanation.sums[0]
+
+
+def _spelling(engine: Engine, result: tuple[int, ...], text: str, whole: bool) -> tuple[int, ...] | None:
+    """The tokens of `result`, or of a beginning of it, that spell `text`."""
+    vocabulary = engine.record.vocabulary
+    if whole:
+        return result if vocabulary.text(result) == text else None
+    if not vocabulary.text(result).startswith(text):
+        return None
+    return next((result[:end] for end in range(1, len(result) + 1) if vocabulary.text(result[:end]) == text), None)

@@ -1,0 +1,374 @@
+"""`Search` and its companions: a thin public face on the layers below."""
+
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from tqdm.auto import tqdm
+
+from beamviz.analysis import comparing, look_alikes, reproducing
+from beamviz.analysis.why_not import why_not, with_smallest_width
+from beamviz.figures import figure, overlay, page
+from beamviz.models.loading import LOAD_OPTIONS, load_subject
+from beamviz.models.options import check_names
+from beamviz.models.prompts import is_text
+from beamviz.record import archive
+from beamviz.record.atomic import replacing
+from beamviz.record.explanation import Explanation
+from beamviz.record.record import Execution
+from beamviz.record.settings import Settings, Unsaved, check_values
+from beamviz.record.step import Hypothesis, NextToken, Step
+from beamviz.search import forking, resuming
+from beamviz.search.engine import Engine
+from beamviz.store.tree import PrefixTree
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import plotly.graph_objects as go
+
+Path = str | os.PathLike[str]
+
+
+class Search:
+    """The search that ``model.generate`` would run, one token at a time, with every decision on record.
+
+    Parameters
+    ----------
+    model
+        A hub name, a folder, a loaded ``transformers`` model, or a function ``ids [n, t] -> logits [n, vocab]``.
+    prompt
+        Text, chat messages, token ids, or a tokenizer's or processor's output.
+    tokenizer
+        A tokenizer, its name, or a list of words, one per id. By default the model's own; without one, ids stand in.
+    device
+        Where a model given by name goes: by default CUDA, else MPS, else the CPU. A loaded model stays where it is.
+    audio
+        For Whisper, in place of a prompt: a path, or ``(samples, rate)``.
+    audio_window
+        ``(start, end)`` in seconds. Needed for audio over 30 s.
+    **settings
+        ``generate``'s keywords, with ``num_beams`` 4 by default; ``strategy``, ``seed``, ``fast`` and the
+        strategies' own settings; and for a model given by name ``dtype``, ``device_map``, ``revision`` and
+        ``trust_remote_code``.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        prompt: Any = None,
+        tokenizer: Any = None,
+        device: Any = None,
+        *,
+        audio: Any = None,
+        audio_window: tuple[float, float] | None = None,
+        **settings: Any,
+    ) -> None:
+        options = {name: settings.pop(name) for name in LOAD_OPTIONS if name in settings}
+        check_names(settings)  # before a model is downloaded
+        check_values(settings)
+        needs_text = is_text(prompt) or any(name in settings for name in ("stop_strings", "force_words"))
+        subject = load_subject(model, tokenizer, device, text=needs_text, **options)
+        self._adopt(Engine.create(subject, prompt, settings, audio, audio_window), [])
+        self._warn()
+
+    def _adopt(self, engine: Engine, family: list["Search"]) -> "Search":
+        self._engine, self._record, self._family = engine, engine.record, family
+        self._watchers: list[weakref.WeakMethod] = []
+        self._fingerprint: dict[str, Any] = {}
+        family.append(self)
+        return self
+
+    @classmethod
+    def _around(cls, engine: Engine, family: list["Search"]) -> "Search":
+        return cls.__new__(cls)._adopt(engine, family)
+
+    def _warn(self, known: Iterable[str] = ()) -> None:
+        for notice in self.notices:
+            if notice not in known:
+                warnings.warn(notice, NoticeWarning, stacklevel=3)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Hold the lock, and afterwards let any widget that shows this search redraw, even after an interrupt."""
+        try:
+            with self._engine.lock:
+                yield
+        finally:
+            self._notify()
+
+    def _notify(self) -> None:
+        for reference in self._watchers:
+            if watcher := reference():
+                watcher(self)
+
+    def __repr__(self) -> str:
+        state = "done" if self.done else "running"
+        width = self.settings.value("num_beams")
+        return f"Search({self.execution.model!r}, num_beams={width}, step {self.position}, {state})"
+
+    def step(self) -> Step:
+        """Move one step on. The model runs only if that step is not on record; past the end, raises `ValueError`."""
+        with self._changing():
+            return self._engine.step()
+
+    def run(self) -> "Search":
+        """Step to the end, and return this search."""
+        with self._changing():
+            while not self.done:
+                self._engine.step()
+        return self
+
+    def seek(self, position: int) -> "Search":
+        """Move the cursor to a recorded step, 0 being before the first token. No model runs."""
+        with self._changing():
+            self._engine.seek(position)
+        return self
+
+    @property
+    def position(self) -> int:
+        """The cursor: how many steps are in effect."""
+        return self._record.position
+
+    @property
+    def done(self) -> bool:
+        """Whether the search has ended at the cursor."""
+        return self.stop_reason is not None
+
+    @property
+    def stop_reason(self) -> str | None:
+        """A sentence on why the search ended, naming the setting responsible; None until then."""
+        return self._record.stop_reason(self.position)
+
+    @property
+    def settings(self) -> Settings:
+        """The effective settings: ``settings[name].value`` and ``.origin``."""
+        return self._record.settings
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """Things to know about this search, such as settings that have no effect."""
+        return self._record.notices
+
+    @property
+    def execution(self) -> Execution:
+        """Which path runs the model and why, and on what device."""
+        return self._record.execution
+
+    @property
+    def beams(self) -> list[Hypothesis]:
+        """The live beams at the cursor, best first."""
+        return self._record.beams(self.position)
+
+    @property
+    def results(self) -> list[Hypothesis]:
+        """The finished texts at the cursor, best first."""
+        return self._record.results(self.position)
+
+    @property
+    def steps(self) -> list[Step]:
+        """All recorded steps, those past the cursor included; ``steps[0]`` is step 1."""
+        return list(self._record.steps)
+
+    @property
+    def nodes(self) -> PrefixTree:
+        """The prefix tree, which forks share. ``nodes[key]`` has ``parent``, ``token``, ``depth`` and ``log_prob``."""
+        return self._record.tree
+
+    @property
+    def name(self) -> str:
+        """``original``, or what sets this fork apart."""
+        return self._record.name
+
+    @property
+    def branches(self) -> list["Search"]:
+        """The original search and all its forks, oldest first."""
+        return list(self._family)
+
+    @property
+    def explanations(self) -> list[Explanation]:
+        """The answers that `why_not` has given, oldest first."""
+        return list(self._record.explanations)
+
+    def next_tokens(self, key: int) -> list[NextToken]:
+        """The likeliest tokens after a node, before and after the rules. Runs the model if the search never did."""
+        with self._engine.lock:
+            return self._engine.next_tokens(key)
+
+    def verify(self) -> reproducing.Verification:
+        """Compare with ``generate``. The result is truthy if they are equal, and otherwise tells the first difference."""
+        with self._changing():
+            return reproducing.verify(self._engine)
+
+    def generate_call(self) -> str:
+        """Python code that reproduces this search with ``generate``, or a comment on why none does."""
+        return reproducing.generate_call(self._record)
+
+    def why_not(
+        self,
+        wanted: Any,
+        *,
+        complete: bool | None = None,
+        max_width: int | None = None,
+        progress: bool | Callable[[range], Iterable[int]] = True,
+    ) -> Explanation:
+        """Follow a text through the whole search, and say why it was or was not returned. The cursor stays.
+
+        Parameters
+        ----------
+        wanted
+            Text or token ids, without the prompt.
+        complete
+            Whether it is a whole output, to which EOS is added, or a beginning. By default it is whole for an
+            encoder-decoder model and a beginning for others.
+        max_width
+            Also find the smallest ``num_beams`` that returns it, by rerunning at each width up to this one.
+        progress
+            Whether to show a bar for those reruns; or a function that wraps the widths, as ``tqdm`` does.
+        """
+        with self._changing():
+            explanation = why_not(self._engine, wanted, complete)
+            if max_width is not None:
+                bar = progress if callable(progress) else lambda widths: tqdm(widths, "widths", leave=False)
+                explanation = with_smallest_width(self._engine, explanation, max_width, bar if progress else iter)
+            self._record.explanations.append(explanation)
+        return explanation
+
+    def fork(self, force: Any = None, ban: Any = None, *, node: int | None = None, **settings: Any) -> "Search":
+        """A new search from the cursor, which shares this one's nodes and earlier steps and leaves it as it is.
+
+        Parameters
+        ----------
+        force
+            Text or ids with which the best live beam must continue. The other beams and finished texts are dropped.
+        ban
+            A text, an id, or a list of them, which may not be written from here on.
+        node
+            A candidate's key: continue from that node, even if it was pruned or banned, instead of from the cursor.
+        **settings
+            Settings to change from here on, ``num_beams`` included.
+        """
+        with self._changing():
+            engine = forking.fork(self._engine, force, ban, node, settings, self.position)
+            branch = self._around(engine, self._family)
+        branch._warn(self.notices)
+        return branch
+
+    def look_alikes(self, threshold: float = 0.9) -> look_alikes.LookAlikes:
+        """Mark the recorded beams whose last hidden states are within a cosine `threshold` of a better beam's."""
+        with self._changing():
+            return look_alikes.find_look_alikes(self._engine, threshold)
+
+    def figure(self, *, first_step: int | None = None, first_row: int | None = None, width: int = 1100) -> "go.Figure":
+        """A Plotly figure of the tree and scores at the cursor: a window, `width` pixels wide, on the newest steps."""
+        with self._engine.lock:
+            return figure.standalone(self._record, first_step, first_row, width)
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        """A row per recorded candidate."""
+        from beamviz.analysis.tables import candidate_table  # pandas is slow to import
+
+        with self._engine.lock:
+            return candidate_table(self._record)
+
+    def to_html(self, path: Path) -> None:
+        """Write one page that shows the search with no network, Python or model."""
+        with self._engine.lock, replacing(path) as file:
+            file.write(page.render(self._record).encode())
+
+    def save(self, path: Path) -> None:
+        """Write the search with all its branches and explanations to one file, atomically; see `load`."""
+        with replacing(path) as file:
+            file.write(self._to_bytes())
+
+    def _to_bytes(self) -> bytes:
+        with self._engine.lock:
+            known = self._family[0]._fingerprint
+            fingerprint = resuming.fingerprint(self._family[0]._engine) if self._engine.has_model else known
+            records = [branch._record for branch in self._family]
+            return archive.to_bytes(archive.Archive(records, self._family.index(self), fingerprint))
+
+
+class NoticeWarning(UserWarning):
+    """Carries one of `Search.notices`."""
+
+
+class Comparison:
+    """Two searches side by side; made by `compare`. ``str()`` tells it in plain words.
+
+    Attributes
+    ----------
+    step
+        The first step at which one search keeps a beam that the other drops, counting only as many of the best
+        beams as the narrower search holds. None if there is no such step.
+    margin
+        The difference in running sum that decided it, if one did.
+    results
+        Both lists of results.
+    dropped
+        What each search did with the other's winner: its ``outcome``, ``step``, ``rank`` and ``margin``. None where
+        they have the same winner.
+    """
+
+    def __init__(self, a: Search, b: Search) -> None:
+        self._records = a._record, b._record
+        self._parting = parting = comparing.compare(a._engine, b._engine)
+        self.step, self.margin, self.results, self.dropped = (
+            parting.step,
+            parting.margin,
+            parting.results,
+            parting.dropped,
+        )
+
+    def __repr__(self) -> str:
+        return self._parting.sentence
+
+    def figure(self, *, first_step: int | None = None, width: int = 1100) -> "go.Figure":
+        """Both searches' surviving beams as one tree, in a window around the step where they part."""
+        return overlay.standalone(self._records, self._parting, first_step, width)
+
+
+def compare(a: Search, b: Search) -> Comparison:
+    """Compare two searches of one prompt, under any settings, dtypes, or models with one tokenizer.
+
+    Both are recorded to their ends; their cursors stay.
+    """
+    if not (isinstance(a, Search) and isinstance(b, Search)):
+        raise TypeError(f"compare takes two Search objects, not {type(a).__name__} and {type(b).__name__}.")
+    first, second = sorted((a, b), key=lambda search: id(search._engine.lock))  # one order of locking
+    with first._engine.lock, second._engine.lock:
+        comparison = Comparison(a, b)
+    a._notify()
+    b._notify()
+    return comparison
+
+
+def load(path: Path, model: Any = None, tokenizer: Any = None, device: Any = None, **code: Any) -> Search:
+    """Open a saved search. It can be shown and read as it is; with its model, it can also go on.
+
+    Parameters
+    ----------
+    path
+        A file written by `Search.save`.
+    model, tokenizer, device
+        As for `Search`. A model other than the one that made the search is refused.
+    **code
+        The settings that held code, such as ``logits_processor``, which a file does not keep; and the options for
+        loading a model by name.
+    """
+    saved = archive.read(path)
+    options = {name: code.pop(name) for name in LOAD_OPTIONS if name in code}
+    unsaved = {name for record in saved.records for name, s in record.settings.items() if isinstance(s.value, Unsaved)}
+    if strays := code.keys() - unsaved:
+        raise TypeError(f"{min(strays)} is not a setting that this file left out; to change settings, fork the search.")
+    subject = None
+    if model is not None:
+        if isinstance(model, str | os.PathLike):
+            options.setdefault("dtype", saved.records[0].execution.dtype)
+        subject = load_subject(model, tokenizer, device, **options)
+    family: list[Search] = []
+    for engine in resuming.engines_for(saved, subject, code):
+        Search._around(engine, family)._fingerprint = saved.fingerprint
+    return family[saved.current]

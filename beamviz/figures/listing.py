@@ -1,0 +1,60 @@
+"""Texts and settings as HTML, for the widget's panels and the exported page alike."""
+
+from collections.abc import Sequence
+from html import escape
+
+from beamviz.analysis.narrate import END_WORDS, arithmetic
+from beamviz.figures.style import group_name
+from beamviz.record.entries import End
+from beamviz.record.record import Record
+from beamviz.record.settings import brief
+from beamviz.record.step import Hypothesis
+from beamviz.record.vocabulary import visible
+
+_ORIGINS = {
+    "caller": "set by you",
+    "model": "inherited from the model",
+    "generation_config": "from your generation_config",
+    "default": "generate's default",
+    "beamviz": "beamviz's default",
+}
+
+
+def text_html(text: str, kind: str = "bv-text") -> str:
+    """A user's or a model's text, shown literally. MathJax, old and new, is told to keep out."""
+    return f'<span class="{kind} tex2jax_ignore mathjax_ignore">{escape(text)}</span>'
+
+
+def tokens_html(record: Record, tokens: Sequence[int], skip: int = 0) -> str:
+    """Generated tokens as running text, special ones included, less the first `skip`."""
+    return text_html("…" * bool(skip) + (visible(record.vocabulary.spell(tokens[skip:], start=not skip)) or "∅"))
+
+
+def hypothesis_list(record: Record, hypotheses: Sequence[Hypothesis], skip: int = 0) -> str:
+    """Beams or results, each with its arithmetic."""
+    penalty, grouped = record.settings.value("length_penalty"), record.settings.value("num_beam_groups", 1) > 1
+    items = []
+    for entry in hypotheses:
+        facts = [f"group {group_name(entry.group)}"] * grouped
+        if entry.finish_reason is None:
+            facts.append(f"sum {entry.log_prob:.3f}")
+        else:
+            facts += [
+                arithmetic(entry.log_prob, len(entry.tokens), penalty),
+                END_WORDS[End[entry.finish_reason.upper()]],
+            ]
+        facts += ["≈ a better beam"] * (entry.key in record.twins)
+        items.append(
+            f'<li>{tokens_html(record, entry.tokens, skip)} <span class="bv-facts">{" · ".join(facts)}</span></li>'
+        )
+    return f'<ol class="bv-list">{"".join(items)}</ol>' if items else '<p class="bv-facts">none</p>'
+
+
+def settings_table(record: Record) -> str:
+    """Every effective setting with its origin."""
+    rows = (
+        f"<tr><td>{text_html(name)}</td><td>{text_html(brief(s.value))}</td>"
+        f'<td class="bv-facts">{escape(_ORIGINS.get(s.origin, s.origin))}</td></tr>'
+        for name, s in record.settings.items()
+    )
+    return f'<table class="bv-table">{"".join(rows)}</table>'

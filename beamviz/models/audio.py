@@ -1,0 +1,81 @@
+"""Read a clip from a file or an array, as mono samples at the model's rate."""
+
+import io
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import soundfile
+import soxr
+
+_MOST_CHANNELS = 32
+
+
+def read_clip(audio: Any, window: Any, rate: int, longest: float) -> np.ndarray:
+    """The samples of `audio` between the seconds in `window`. A clip over `longest` seconds is refused, never cut."""
+    if isinstance(audio, str | os.PathLike):
+        samples, source_rate = _from_file(os.fspath(audio), lambda seconds: _span(window, seconds, longest))
+    else:
+        samples, source_rate = _from_array(audio)
+        start, stop = _span(window, len(samples) / source_rate, longest)
+        samples = samples[round(start * source_rate) : round(stop * source_rate)]
+    if not len(samples) or not np.isfinite(samples).all():
+        raise ValueError("The audio has no samples, or samples that are not finite.")
+    mono = samples.mean(1, dtype=np.float32)
+    return mono if source_rate == rate else soxr.resample(mono, source_rate, rate)
+
+
+def to_wav(samples: np.ndarray, rate: int) -> bytes:
+    """A 16-bit WAV file, which every browser plays."""
+    buffer = io.BytesIO()
+    soundfile.write(buffer, samples.clip(-1, 1), rate, format="WAV", subtype="PCM_16")
+    return buffer.getvalue()
+
+
+def _span(window: Any, seconds: float, longest: float) -> tuple[float, float]:
+    if window is None:
+        if seconds > longest:
+            raise ValueError(
+                f"The audio lasts {seconds:.1f} s and the model hears {longest:g} s at a time. "
+                f"Choose a window, such as audio_window=(0, {longest:g})."
+            )
+        return 0, seconds
+    try:
+        start, stop = map(float, window)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"audio_window must be (start, end) in seconds, not {window!r}.") from error
+    if not (0 <= start < min(stop, seconds) and stop - start <= longest + 1e-6):
+        raise ValueError(f"audio_window must start within the {seconds:.1f} s of audio and last up to {longest:g} s.")
+    return start, min(stop, seconds)
+
+
+def _from_file(path: str, span: Callable[[float], tuple[float, float]]) -> tuple[np.ndarray, int]:
+    if not os.path.isfile(path):
+        raise ValueError(f"There is no audio file at {path}.")
+    try:
+        with soundfile.SoundFile(path) as file:
+            start, stop = (round(second * file.samplerate) for second in span(file.frames / file.samplerate))
+            file.seek(start)
+            return file.read(stop - start, dtype="float32", always_2d=True), file.samplerate
+    except soundfile.LibsndfileError as error:
+        raise ValueError(f"Could not read {path} as WAV, FLAC, MP3 or OGG: {error.error_string}") from error
+
+
+def _from_array(audio: Any) -> tuple[np.ndarray, float]:
+    if isinstance(audio, Mapping):
+        audio = audio.get("array", audio.get("raw")), audio.get("sampling_rate")
+    if not isinstance(audio, tuple | list) or len(audio) != 2 or np.ndim(audio[1]) or np.ndim(audio[0]) not in (1, 2):
+        raise ValueError("audio must be a path, or an array with its rate: audio=(samples, 16000).")
+    samples, rate = audio
+    if not isinstance(rate, int | float | np.number) or not rate > 0:
+        raise ValueError(f"The sampling rate must be a number above 0, not {rate!r}: audio=(samples, 16000).")
+    samples = np.asarray(samples.detach().cpu() if hasattr(samples, "detach") else samples)
+    if samples.dtype.kind in "iu":  # integer samples span their type's range
+        half = 2.0 ** (8 * samples.dtype.itemsize - 1)
+        samples = samples / half - (samples.dtype.kind == "u")
+    samples = samples[:, None] if samples.ndim == 1 else samples
+    samples = samples.T if 0 < samples.shape[0] < samples.shape[1] else samples  # [frames, channels]
+    if samples.shape[1] > _MOST_CHANNELS:
+        raise ValueError(f"Audio of shape {samples.shape} is not one clip; give [frames] or [frames, channels].")
+    return samples.astype(np.float32), float(rate)

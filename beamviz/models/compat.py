@@ -1,0 +1,21 @@
+"""What differs between the supported releases of ``transformers``."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import GenerationMixin
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "mems", "state", "past_buckets_states")
+_RENAMED = "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+
+#: The keyword under which attention models take their cache.
+CACHE_KEYWORD = "cache" if _RENAMED else "past_key_values"
+
+
+def cache_in(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The cache among a model's keywords or outputs, as a dict of one item or none."""
+    name = next((name for name in _CACHE_NAMES if name in values and values[name] is not None), None)
+    if name is None:
+        return {}
+    return {"past_key_values" if name == "cache" and not _RENAMED else name: values[name]}

@@ -1,0 +1,1 @@
+"""The shared-prefix path: one cache slot per node, and matrix products chosen for beam-sized batches."""

@@ -1,0 +1,177 @@
+"""From whatever the user calls a model to something that can be run."""
+
+import os
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from beamviz.models.runner import Runner
+from beamviz.models.tokens import TokenizerVocabulary
+from beamviz.record.vocabulary import Vocabulary, WordList
+
+#: Keywords that say how to load a model by name.
+LOAD_OPTIONS = ("dtype", "device_map", "revision", "trust_remote_code")
+
+# Searches that name the same model share it for as long as one of them lives.
+_loaded: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """The model under study, with its tokenizer. For a plain function or runner, `model` is that object."""
+
+    model: Any
+    name: str
+    device: torch.device
+    vocabulary: Vocabulary
+    tokenizer: Any = None
+    feature_extractor: Any = None
+
+    @property
+    def is_function(self) -> bool:
+        """Whether this is not a ``transformers`` model."""
+        return not _is_transformer(self.model)
+
+    @property
+    def encoder_decoder(self) -> bool:
+        """Whether the output is a text of its own, as opposed to a continuation."""
+        return not self.is_function and bool(self.model.config.is_encoder_decoder)
+
+    @property
+    def is_speech(self) -> bool:
+        """Whether the input is audio."""
+        return not self.is_function and self.model.config.model_type == "whisper"
+
+
+def default_device() -> torch.device:
+    """CUDA, else MPS, else the CPU."""
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def load_subject(
+    model: Any, tokenizer: Any = None, device: Any = None, *, text: bool = True, **options: Any
+) -> Subject:
+    """Load or wrap a model. `text` says that a tokenizer is needed, so that a loaded model's own is looked up."""
+    if isinstance(model, Subject):
+        return model
+    options = {name: value for name, value in options.items() if value is not None}
+    place = None if device is None else _parse_device(device)
+    by_name = isinstance(model, str | os.PathLike)
+    if by_name:
+        model = _load_model(os.fspath(model), place, options)
+    elif options:
+        raise ValueError(f"{next(iter(options))} applies only to a model given by name; this one is already loaded.")
+
+    if _is_transformer(model):
+        name = model.name_or_path or type(model).__name__
+        if place is not None and (place.type != model.device.type or place.index not in (None, model.device.index)):
+            raise ValueError(f"The model is on {model.device} and stays there; move it yourself, or drop device=.")
+        place = model.device
+        if tokenizer is None and (by_name or text) and model.name_or_path:
+            tokenizer = _own_tokenizer(model, options)
+    elif isinstance(model, transformers.PreTrainedModel):
+        raise TypeError(f"{type(model).__name__} cannot generate; load it with a language-model head.")
+    elif callable(model) or isinstance(model, Runner):
+        name = getattr(model, "__name__", type(model).__name__)
+        weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+        place = place or next((weight.device for weight in weights), torch.device("cpu"))
+    else:
+        raise TypeError(f"model must be a name, a folder, a loaded model or a function, not {type(model).__name__}.")
+    return _with_tokenizer(model, name, place, tokenizer)
+
+
+def _is_transformer(model: Any) -> bool:
+    return hasattr(model, "generate") and hasattr(model, "config")
+
+
+def _parse_device(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise ValueError(f"The device {device!r} cannot be used here: {_first_line(error)}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().split("\n")[0]
+
+
+def _load_model(name: str, device: torch.device | None, options: dict[str, Any]) -> Any:
+    if device is not None and "device_map" in options:
+        raise ValueError("device and device_map both say where the model goes; give one of them.")
+    dtype = options.get("dtype", "auto")
+    if dtype != "auto" and not isinstance(
+        getattr(torch, dtype, None) if isinstance(dtype, str) else dtype, torch.dtype
+    ):
+        raise ValueError(f"dtype must be a torch dtype or a name such as 'bfloat16', not {dtype!r}.")
+    device = device or _parse_device(default_device())
+    key = repr((name, device, sorted(options.items())))
+    if (model := _loaded.get(key)) is not None:
+        return model
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, **_source_options(options))
+        loader = _loader_for(config)
+        with torch.random.fork_rng(devices=[]):  # building modules may draw random numbers
+            model = loader.from_pretrained(name, use_safetensors=True, **(options | _source_options(options)))
+    except (OSError, ValueError, ImportError) as error:
+        raise ValueError(
+            f"Could not load the model {name!r}: {_first_line(error)} "
+            "Give a hub name or a folder with safetensors weights, or load the model yourself and pass it."
+        ) from error
+    if "device_map" not in options:
+        model.to(device)
+    if not os.path.isdir(name):  # a folder's weights may be rewritten between calls
+        _loaded[key] = model
+    return model
+
+
+def _source_options(options: dict[str, Any]) -> dict[str, Any]:
+    # An explicit False, because the default asks on standard input.
+    return {"trust_remote_code": options.get("trust_remote_code", False), "revision": options.get("revision", "main")}
+
+
+def _loader_for(config: Any) -> Any:
+    if config.model_type == "whisper":
+        return transformers.AutoModelForSpeechSeq2Seq
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    masked = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(config.model_type)
+    if masked and not getattr(config, "is_decoder", False):
+        raise ValueError(f"it is a {config.model_type} encoder, which does not generate text.")
+    return transformers.AutoModelForCausalLM
+
+
+def _own_tokenizer(model: Any, options: dict[str, Any]) -> Any:
+    loader = transformers.AutoProcessor if model.config.model_type == "whisper" else transformers.AutoTokenizer
+    try:
+        tokenizer = loader.from_pretrained(model.name_or_path, **_source_options(options))
+    except (OSError, ValueError, TypeError):
+        return None
+    # A folder without tokenizer files yields a tokenizer of special tokens alone.
+    inner = getattr(tokenizer, "tokenizer", tokenizer)
+    return tokenizer if len(inner) > len(inner.all_special_ids) + 1 else None
+
+
+def _with_tokenizer(model: Any, name: str, device: torch.device, tokenizer: Any) -> Subject:
+    if tokenizer is None:
+        return Subject(model, name, device, Vocabulary())
+    if isinstance(tokenizer, list | tuple):
+        return Subject(model, name, device, WordList(tokenizer))
+    if isinstance(tokenizer, str | os.PathLike):
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise ValueError(f"Could not load the tokenizer {tokenizer!r}: {_first_line(error)}") from error
+    extractor = getattr(tokenizer, "feature_extractor", None)
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+    if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+        raise TypeError(f"tokenizer must be a tokenizer, a name or a list of words, not {type(tokenizer).__name__}.")
+    whole = _is_transformer(model) and bool(model.config.is_encoder_decoder)
+    if extractor is None and _is_transformer(model) and model.config.model_type == "whisper":
+        extractor = transformers.WhisperFeatureExtractor(feature_size=model.config.num_mel_bins)
+    return Subject(model, name, device, TokenizerVocabulary(tokenizer, whole_outputs=whole), tokenizer, extractor)

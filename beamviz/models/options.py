@@ -1,0 +1,151 @@
+"""Work out the effective settings as `generate` would, and refuse by name what cannot be honoured."""
+
+import difflib
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import GenerationConfig
+
+from beamviz.models.loading import LOAD_OPTIONS, Subject
+from beamviz.record.settings import CODE, OWN, WARPERS, Setting, Settings, brief, check_values
+
+_SPEECH = ("language", "task", "return_timestamps")
+_KNOWN = {name for name in GenerationConfig().to_dict() if not name.startswith("_")} - {"transformers_version"}
+_DEFAULTS = {"do_sample": False, "length_penalty": 1.0, "early_stopping": False}
+
+_KEEPS_STATE = "it keeps state between steps, so it cannot be rewound"
+_OTHER_ALGORITHM = "it selects another decoding algorithm"
+#: Setting -> (its harmless value besides None, why any other is refused).
+_REFUSED: dict[str, tuple[Any, str]] = {
+    "guidance_scale": (1, _KEEPS_STATE),
+    "negative_prompt_ids": (None, _KEEPS_STATE),
+    "max_time": (None, "a search that is stepped by hand has no running time; use max_new_tokens"),
+    "token_healing": (False, "it rewrites the prompt; heal the prompt first"),
+    "constraints": (None, "use force_words or force_words_ids"),
+    "streamer": (None, "call step() and read each Step"),
+    "low_memory": (False, "generate no longer supports it"),
+    "prefill_chunk_size": (None, "the prompt is run in one pass"),
+    "synced_gpus": (False, "a search runs in one process"),
+    "custom_generate": (None, "pass a strategy class as strategy="),
+    "penalty_alpha": (0, _OTHER_ALGORITHM),
+    "use_mtp": (False, _OTHER_ALGORITHM),
+    "is_assistant": (False, _OTHER_ALGORITHM),
+    **dict.fromkeys(
+        ("dola_layers", "assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "speculation_type"),
+        (None, _OTHER_ALGORITHM),
+    ),
+}
+#: These shape what `generate` returns or how it runs, but never which text it writes.
+_IDLE = {name for name in _KNOWN - set(_REFUSED) if name.startswith(("output_", "num_assistant", "assistant_"))} | {
+    "return_dict_in_generate",
+    "cache_implementation",
+    "cache_config",
+    "max_cache_len",
+    "compile_config",
+    "disable_compile",
+    "continuous_batching_config",
+    "max_matching_ngram_size",
+    "target_lookbehind",
+}
+
+
+def check_names(settings: Mapping[str, Any]) -> None:
+    """Refuse a keyword that is no setting, and suggest the one that was probably meant."""
+    known = _KNOWN | {*OWN, *CODE, *_SPEECH, *_REFUSED, "generation_config"}
+    for name in settings.keys() - known:
+        if name in ("attention_mask", "decoder_input_ids", "input_ids"):
+            raise TypeError(f"{name} belongs in the prompt: pass a dict such as a tokenizer returns.")
+        close = difflib.get_close_matches(name, sorted(known - {name} | set(LOAD_OPTIONS) - {name}), 1)
+        raise TypeError(f"{name} is not a setting of a search." + (f" Did you mean {close[0]}?" if close else ""))
+
+
+def resolve(subject: Subject, given: Mapping[str, Any]) -> Settings:
+    """Layer keywords over a passed config, the model's own config and the defaults."""
+    check_names(given)
+    given = check_values(given)
+    passed = given.pop("generation_config", None)
+    if passed is not None and not isinstance(passed, GenerationConfig):
+        raise TypeError(f"generation_config must be a GenerationConfig, not {type(passed).__name__}.")
+    layers = {
+        "beamviz": {"num_beams": 4, "strategy": "beam"},
+        "default": _DEFAULTS,
+        "model": {} if subject.is_function else _set_in(subject.model.generation_config),
+        "generation_config": {} if passed is None else check_values(_set_in(passed)),
+        "caller": given,
+    }
+    merged = {name: Setting(value, origin) for origin, layer in layers.items() for name, value in layer.items()}
+    settings = Settings(merged)
+    _refuse(subject, settings)
+    if settings.value("max_new_tokens") is None and settings.value("max_length") is None:
+        merged["max_new_tokens"] = Setting(20, "default")
+    if settings.value("do_sample") and settings.value("strategy") != "stochastic":
+        merged.setdefault("top_k", Setting(50, "default"))
+    if settings.value("do_sample") or settings.value("strategy") == "stochastic":
+        merged.setdefault("seed", Setting(secrets.randbelow(2**31), "beamviz"))
+    return Settings(merged)
+
+
+def without_effect(settings: Settings) -> dict[str, str]:
+    """The user's settings that change nothing in this search, each with the reason."""
+    strategy, width = settings.value("strategy"), settings.value("num_beams")
+    reasons = dict.fromkeys(_IDLE, "it does not change which text is written")
+    if not settings.value("do_sample") and strategy in ("beam", "exact"):
+        reasons |= dict.fromkeys((*WARPERS, "seed"), "nothing is sampled; set do_sample=True")
+    if strategy == "beam" and width == 1:
+        reasons |= dict.fromkeys(("length_penalty", "early_stopping"), "one beam has no rivals; raise num_beams")
+    if strategy in ("stochastic", "exact"):
+        reasons["early_stopping"] = f"{strategy} search has its own stopping rule"
+    if strategy != "exact":
+        reasons["node_budget"] = 'it bounds only strategy="exact"'
+    if settings.value("num_beam_groups", 1) == 1:
+        reasons["diversity_penalty"] = "there is one group; set num_beam_groups"
+    if settings.value("eos_token_id") is None:
+        reasons |= dict.fromkeys(("min_length", "min_new_tokens"), "there is no eos_token_id to hold back")
+    chosen = {name: value for name, value in settings.chosen().items() if value is not None}
+    if settings.value("max_new_tokens") is not None:
+        reasons["max_length"] = "max_new_tokens takes precedence"
+    return {name: reasons[name] for name in chosen if name in reasons and chosen[name] != _DEFAULTS.get(name)}
+
+
+def notices(settings: Settings) -> list[str]:
+    """One sentence for each setting that has no effect."""
+    return [
+        f"{name}={brief(settings.value(name))} has no effect: {why}." for name, why in without_effect(settings).items()
+    ]
+
+
+def generate_keywords(settings: Settings) -> dict[str, Any]:
+    """The keywords with which `generate` runs these settings."""
+    left_out = {*OWN, *without_effect(settings)} - {"length_penalty"}
+    keywords = {name: value for name, value in settings.chosen().items() if name not in left_out}
+    if settings.value("num_beams") == 1:
+        keywords.pop("length_penalty", None)
+    if settings.value("strategy") == "stochastic":
+        warped = any(settings.value(name) is not None for name in WARPERS)
+        keywords |= {"do_sample": True, "top_k": settings.value("top_k", 0)} if warped else {"do_sample": False}
+    return {"num_beams": settings.value("num_beams")} | keywords
+
+
+def _set_in(config: Any) -> dict[str, Any]:
+    values = {name: getattr(config, name, None) for name in sorted(_KNOWN | {"language", "task"})}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _refuse(subject: Subject, settings: Settings) -> None:
+    for name, (harmless, why) in _REFUSED.items():
+        if (value := settings.value(name)) is not None and (harmless is None or value != harmless):
+            inherited = f" It is inherited from the model; pass {name}=None." * (settings[name].origin == "model")
+            raise ValueError(f"{name} is not supported: {why}.{inherited}")
+    if settings.value("cache_implementation") in ("quantized", "paged"):
+        raise ValueError(f"cache_implementation={settings.value('cache_implementation')!r} is not supported.")
+    for name in _SPEECH:
+        if name in settings.chosen() and not subject.is_speech:
+            raise ValueError(f"{name} applies to Whisper, and {subject.name} is not a speech model.")
+    if settings.value("do_sample") and settings.value("temperature") == 0:
+        raise ValueError("temperature=0 cannot be sampled from; set do_sample=False instead.")
+    if settings.chosen().get("num_return_sequences", 1) > settings.value("num_beams"):
+        raise ValueError(
+            f"num_return_sequences={settings.value('num_return_sequences')} is more than "
+            f'num_beams={settings.value("num_beams")}. Raise num_beams; for several samples, add strategy="stochastic".'
+        )

@@ -1,0 +1,56 @@
+"""Run the real `generate` on a search's own inputs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from beamviz.models.prepare import call_keywords
+from beamviz.models.session import Session
+from beamviz.record.entries import RULED_OUT
+from beamviz.record.settings import Settings
+
+
+@dataclass(frozen=True)
+class Generated:
+    """What `generate` returned, without padding or filler rows, and the beams that it extended at each step."""
+
+    sequences: list[tuple[int, ...]]
+    scores: list[float | None]
+    beams: list[set[tuple[int, ...]]]
+
+
+def run_generate(session: Session, settings: Settings) -> Generated:
+    """Call `generate`, seeded like the search, and leave the global random state as it was."""
+    prepared, device = session.prepared, session.device
+    start, width = len(prepared.prompt.start), settings.value("num_beams")
+    keywords = call_keywords(session.subject, prepared.model, prepared.prompt, settings)
+    beams: list[set[tuple[int, ...]]] = []
+
+    def watch(ids: Tensor, scores: Tensor) -> Tensor:
+        beams.append(set(map(tuple, ids[:, start:].tolist())))
+        return scores
+
+    keywords["logits_processor"].append(watch)
+    keywords |= {"return_dict_in_generate": True, "output_scores": True}
+    if session.subject.is_speech:  # Whisper returns its best text n times, and goes on to a second window if it can
+        keywords["force_unique_generate_call"] = True
+    else:
+        keywords["num_return_sequences"] = settings.chosen().get("num_return_sequences", width)
+    on_cpu = device.type == "cpu"
+    with torch.random.fork_rng([] if on_cpu else [device], device_type="cuda" if on_cpu else device.type):
+        seeded = torch.Generator(device).manual_seed(settings.value("seed", 0)).get_state()
+        torch.set_rng_state(seeded) if on_cpu else torch.get_device_module(device).set_rng_state(seeded, device)
+        output = prepared.model.generate(**keywords)
+
+    rows = output.sequences[:, start:].tolist()
+    if width == 1:
+        return Generated([tuple(rows[0])], [None], beams)
+    lengths = (output.beam_indices >= 0).sum(1).tolist()
+    penalty = settings.value("length_penalty")
+    real = [
+        (tuple(row[:length]), score)
+        for row, length, score in zip(rows, lengths, output.sequences_scores.tolist(), strict=True)
+        if length and min(score, score * length**penalty) > RULED_OUT / 2
+    ]
+    return Generated([row for row, _ in real], [score for _, score in real], beams)

@@ -1,0 +1,189 @@
+"""Let `generate` prepare a search, and take over just before its first step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
+
+from beamviz.models.function import FunctionModel
+from beamviz.models.loading import Subject
+from beamviz.models.options import generate_keywords
+from beamviz.models.rules import Rule, name_processors
+from beamviz.record.entries import End
+from beamviz.record.record import Prompt
+from beamviz.record.settings import MAX_STEPS, Settings
+
+_END_OF = {"EosTokenCriteria": End.EOS, "StopStringCriteria": End.STOP_STRING, "MaxLengthCriteria": End.LENGTH}
+_ID_SETTINGS = (
+    "eos_token_id",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "decoder_start_token_id",
+    "bad_words_ids",
+    "force_words_ids",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """What `generate` would start its loop with."""
+
+    model: Any
+    prompt: Prompt
+    processors: list[tuple[str, Rule]]
+    criteria: list[tuple[End, Callable[..., Tensor]]]
+    model_kwargs: dict[str, Any]
+    max_steps: int
+    eos: tuple[int, ...]
+    pad: int | None
+    vocab_size: int
+
+    def ends(self, ids: Tensor) -> Tensor:
+        """For each row of `ids`, the `End` that it meets."""
+        ends = torch.zeros(len(ids), dtype=torch.int64, device=ids.device)
+        for end, criterion in self.criteria:  # highest first, so that the lowest has the last word
+            ends.masked_fill_(torch.as_tensor(criterion(ids, None), dtype=torch.bool, device=ids.device), int(end))
+        return ends
+
+
+class _Captured(Exception):
+    """Carries the prepared search out of `generate`; Whisper would post-process anything that was returned."""
+
+
+def _capture(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **model_kwargs: Any,
+) -> NoReturn:
+    raise _Captured(input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs)
+
+
+def call_keywords(subject: Subject, model: Any, prompt: Prompt, settings: Settings) -> dict[str, Any]:
+    """Everything that `model.generate` needs for this search, the prompt included."""
+    keywords = generate_keywords(settings)
+    criteria = list(keywords.get("stopping_criteria", []))
+    if stop_strings := settings.value("stop_strings"):
+        if subject.tokenizer is None:
+            raise ValueError("stop_strings needs a transformers tokenizer; pass tokenizer=, or use eos_token_id.")
+        criteria.append(StopStringCriteria(subject.tokenizer, stop_strings))
+        keywords["stop_strings"] = None
+    keywords["stopping_criteria"] = StoppingCriteriaList(criteria)
+    keywords["logits_processor"] = LogitsProcessorList(keywords.get("logits_processor", []))
+    # An inherited value must not bring in remote code, or a cache that is stored on the model.
+    keywords |= {name: None for name in ("cache_implementation", "force_words_ids") if name in settings}
+    keywords |= {name: off for name, off in (("num_beam_groups", 1), ("num_return_sequences", 1)) if name in settings}
+    if settings.value("max_new_tokens") and settings.value("max_length") and not subject.is_speech:
+        keywords["max_length"] = None  # overruled in any case; generate would warn about it
+    if (limit := settings.get("max_new_tokens")) and limit.origin == "default":  # spelled out, or generate warns
+        keywords["max_new_tokens"] = min(limit.value, (_context(model) or 2**31) - _start_length(prompt))
+    if subject.is_function:
+        keywords["use_cache"] = False
+    for name, array in prompt.inputs.items():
+        keywords[name] = torch.tensor(
+            array, dtype=model.dtype if array.dtype.kind == "f" else None, device=model.device
+        )
+    return keywords
+
+
+def prepare(subject: Subject, prompt: Prompt, settings: Settings) -> Prepared:
+    """Run `generate` up to its loop. That runs the encoder, if there is one, and nothing else."""
+    model = subject.model
+    if subject.is_function:
+        model = FunctionModel(model, prompt.inputs["input_ids"][0].tolist(), subject.device)
+    head = None if subject.is_function else model.get_output_embeddings()
+    vocab_size = getattr(head, "out_features", None) or model.config.get_text_config(decoder=True).vocab_size
+    _check_token_ids(settings, vocab_size)
+    _check_lengths(model, prompt, settings)
+    try:
+        model.generate(custom_generate=_capture, **call_keywords(subject, model, prompt, settings))
+    except _Captured as captured:
+        ids, processors, criteria, config, model_kwargs = captured.args
+    else:
+        raise ValueError(f"{type(model).__name__}.generate ignores custom_generate, so it cannot be stepped.")
+
+    asked = generate_keywords(settings)
+    for name in ("num_beams", "do_sample"):
+        if getattr(config, name) != asked.get(name, getattr(config, name)):
+            raise ValueError(
+                f"{type(model).__name__}.generate overrides {name}={asked[name]}. "
+                "Whisper samples only with num_beams=1, do_sample=True and a temperature."
+            )
+    eos = () if config.eos_token_id is None else tuple(np.ravel(config.eos_token_id).tolist())
+    ends = [(_END_OF.get(type(criterion).__name__, End.STOPPING_CRITERIA), criterion) for criterion in criteria]
+    return Prepared(
+        model=model,
+        prompt=replace(prompt, start=tuple(ids[0].tolist())),
+        processors=name_processors(processors, settings),
+        criteria=sorted(ends, key=lambda pair: -pair[0]),
+        model_kwargs=_first_row(model_kwargs),
+        max_steps=(criteria.max_length or config.max_length) - ids.shape[1],
+        eos=eos,
+        pad=next(iter(eos), None) if config.pad_token_id is None else config.pad_token_id,
+        vocab_size=vocab_size,
+    )
+
+
+def _first_row(model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Undo the copying per beam."""
+    single = {name: value for name, value in model_kwargs.items() if value is not None}
+    for name, value in single.items():
+        if isinstance(value, Tensor):
+            single[name] = value.narrow(batch_dim(name, value), 0, 1).clone()
+    if encoded := single.get("encoder_outputs"):
+        single["encoder_outputs"] = type(encoded)(last_hidden_state=encoded.last_hidden_state[:1].clone())
+    return single
+
+
+def batch_dim(name: str, value: Tensor) -> int:
+    """Where a model input has its rows; multi-axis position ids put the axis first."""
+    return int(name == "position_ids" and value.ndim == 3)
+
+
+def _check_token_ids(settings: Settings, size: int) -> None:
+    def flatten(value: Any) -> list[Any]:
+        return [leaf for item in value for leaf in flatten(item)] if isinstance(value, list | tuple) else [value]
+
+    for name, value in settings.chosen().items():
+        if name in _ID_SETTINGS and value is not None:
+            for token in flatten(value):
+                if type(token) is not int or not 0 <= token < size:
+                    raise ValueError(f"{name} must hold token ids from 0 to {size - 1}, not {token!r}.")
+
+
+def _context(model: Any) -> int | None:
+    config = model.config.get_text_config(decoder=True)
+    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions"))
+    return next((limit for limit in limits if limit and limit > 0), None)
+
+
+def _start_length(prompt: Prompt) -> int:
+    return prompt.inputs.get("decoder_input_ids" if prompt.encoder_decoder else "input_ids", np.zeros((1, 1))).shape[1]
+
+
+def _check_lengths(model: Any, prompt: Prompt, settings: Settings) -> None:
+    """Refuse a search that cannot fit, before the model does any work."""
+    context, start = _context(model), _start_length(prompt)
+    given = prompt.inputs["input_ids"].shape[1] if "input_ids" in prompt.inputs else 0
+    if context and given + (not prompt.encoder_decoder) > context:
+        raise ValueError(f"The prompt has {given:,} tokens and the model's context holds {context:,}. Shorten it.")
+    name = "max_length" if settings.value("max_new_tokens") is None else "max_new_tokens"
+    steps = settings.value(name) - (start if name == "max_length" else 0)
+    limit = f"{name}={settings.value(name)} ({settings[name].origin})"
+    if steps < 1:
+        raise ValueError(f"The prompt has {start:,} tokens, which leaves none under {limit}. Set max_new_tokens.")
+    if steps > MAX_STEPS:
+        raise ValueError(f"{limit} means {steps:,} steps, and the limit is {MAX_STEPS:,}. Set max_new_tokens.")
+    if context and start + steps > context and settings[name].origin != "default":  # generate shortens its default
+        raise ValueError(
+            f"{limit} would run to {start + steps:,} tokens, and the model's context holds {context:,}. "
+            f"Set max_new_tokens to {context - start:,} or less."
+        )

@@ -1,0 +1,256 @@
+"""Records to and from the document and arrays of a saved search. docs/file-format.md describes the layout."""
+
+import math
+import os
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from beamviz.record.container import pack, unpack
+from beamviz.record.entries import ENTRY, OUTLOOK, End, Fate, Frontier, is_real
+from beamviz.record.explanation import Explanation
+from beamviz.record.record import Execution, Prompt, Record, Steering
+from beamviz.record.settings import Setting, Settings, Unsaved, check_values, describe_code, is_plain
+from beamviz.record.step import Step
+from beamviz.record.vocabulary import Vocabulary, WordList
+from beamviz.store.tree import PrefixTree
+
+_TABLES = {"entries": ENTRY, "rows": ENTRY, "pool": ENTRY, "outlook": OUTLOOK}
+_STEP_FIELDS = ("depth", "cut", "margin", "close_call", "stop_reason", "rules")
+
+
+@dataclass(frozen=True)
+class Archive:
+    """All branches of a search, parents first; which of them was saved; and what identifies their model."""
+
+    records: list[Record]
+    current: int
+    fingerprint: dict[str, Any]
+
+
+def to_bytes(archive: Archive) -> bytes:
+    """The file that holds an archive."""
+    first = archive.records[0]
+    prompt, nodes = first.prompt, first.tree.map.values()
+    arrays = {f"nodes.{name}": nodes[name].numpy()[1:] for name in ("parent", "token", "depth", "log_prob")}
+    arrays |= {f"inputs.{name}": array for name, array in prompt.inputs.items()}
+    if prompt.audio is not None:
+        arrays["audio"] = np.frombuffer(prompt.audio, np.uint8)
+    for index, record in enumerate(archive.records):
+        arrays |= _step_arrays(record.steps[record.fork_at :], f"branches.{index}")
+    document = {
+        "prompt": {name: getattr(prompt, name) for name in ("kind", "text", "start", "encoder_decoder")},
+        "messages": encode_value(prompt.messages),
+        "vocabulary": _write_vocabulary(archive.records),
+        "branches": [_write_branch(record, archive.records) for record in archive.records],
+        "current": archive.current,
+        "fingerprint": archive.fingerprint,
+    }
+    return pack(document, arrays)
+
+
+def read(path: str | os.PathLike[str]) -> Archive:
+    """The archive in a file."""
+    document, arrays = unpack(path)
+    try:
+        return _read(document, arrays)
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError) as error:
+        raise ValueError(
+            f"{path} is corrupt: its parts do not fit together ({type(error).__name__}: {error})."
+        ) from error
+
+
+def encode_value(value: Any) -> Any:
+    """A setting's value as JSON. Every JSON object is a tag, so that dicts may have tuples as keys."""
+    if not is_plain(value):
+        return {"code": describe_code(value)}
+    if isinstance(value, dict):
+        return {"dict": encode_value(list(value.items()))}
+    if isinstance(value, list | tuple):
+        return [encode_value(item) for item in value]
+    return {"float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _decode_value(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decode_value(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "dict" in value:
+        return {tuple(key) if isinstance(key, list) else key: item for key, item in _decode_value(value["dict"])}
+    return float(value["float"]) if "float" in value else Unsaved(str(value["code"]))
+
+
+def _tables(step: Step) -> dict[str, np.ndarray]:
+    return {"entries": step.entries, "rows": step.frontier.rows, "pool": step.frontier.pool, "outlook": step.outlook}
+
+
+def _step_arrays(steps: list[Step], prefix: str) -> dict[str, np.ndarray]:
+    sizes = [[*map(len, _tables(step).values()), len(step.random_state)] for step in steps]
+    arrays = {
+        f"{prefix}.sizes": np.array(sizes, np.int64).reshape(-1, len(_TABLES) + 1),
+        f"{prefix}.random_state": np.concatenate([np.zeros(0, np.uint8), *(step.random_state for step in steps)]),
+    }
+    for table, dtype in _TABLES.items():
+        joined = np.concatenate([np.zeros(0, dtype), *(_tables(step)[table] for step in steps)])
+        arrays |= {f"{prefix}.{table}.{field}": joined[field] for field in dtype.names or ()}
+    return arrays
+
+
+def _write_branch(record: Record, records: list[Record]) -> dict[str, Any]:
+    return {
+        "name": record.name,
+        "parent": None if record.parent is None else records.index(record.parent),
+        "fork_at": record.fork_at,
+        "position": record.position,
+        "settings": {name: [encode_value(s.value), s.origin] for name, s in record.settings.items()},
+        "steering": asdict(record.steering),
+        "execution": asdict(record.execution),
+        "notices": record.notices,
+        "steps": [
+            {name: getattr(step, name) for name in _STEP_FIELDS} | {"evicted": list(map(str, step.evicted))}
+            for step in record.steps[record.fork_at :]
+        ],
+        "explanations": [asdict(explanation) for explanation in record.explanations],
+        "twins": [[str(key), str(twin)] for key, twin in record.twins.items()],
+    }
+
+
+def _write_vocabulary(records: list[Record]) -> dict[str, Any]:
+    """The pieces of every token on record, and the texts of the results, so that no tokenizer is needed."""
+    first, vocabulary = records[0], records[0].vocabulary
+    if isinstance(vocabulary, WordList):
+        return {"words": [vocabulary.name(token)[1:] for token in sorted(vocabulary.pieces)]}
+    used = {*first.tree.map.column("token")[1:].tolist(), *first.prompt.start}
+    used.update(first.prompt.inputs.get("input_ids", np.zeros(0)).ravel().tolist())
+    texts = {}
+    for record in records:
+        used.update(*(step.outlook["token"].tolist() for step in record.steps[record.fork_at :]))
+        used.update(*(explanation.tokens for explanation in record.explanations))
+        texts |= {result.tokens: result.text for result in record.results(len(record.steps))}
+    pieces = {token: vocabulary.piece(token) for token in sorted(used)}
+    return {
+        "pieces": [[token, piece.hex()] for token, piece in pieces.items() if token in vocabulary.pieces],
+        "special": sorted(vocabulary.special & used),
+        "trims": vocabulary.trims,
+        "texts": list(texts.items()),
+    }
+
+
+def _read_vocabulary(saved: dict[str, Any]) -> Vocabulary:
+    if "words" in saved:
+        return WordList(saved["words"])
+    pieces = {int(token): bytes.fromhex(piece) for token, piece in saved["pieces"]}
+    texts = {tuple(tokens): str(text) for tokens, text in saved["texts"]}
+    return Vocabulary(pieces, saved["special"], bool(saved["trims"]), texts)
+
+
+def _read(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> Archive:
+    saved = document["prompt"]
+    prompt = Prompt(
+        kind=str(saved["kind"]),
+        text=str(saved["text"]),
+        start=tuple(map(int, saved["start"])),
+        inputs={name.removeprefix("inputs."): array for name, array in arrays.items() if name.startswith("inputs.")},
+        encoder_decoder=bool(saved["encoder_decoder"]),
+        messages=_decode_value(document["messages"]),
+        audio=arrays["audio"].tobytes() if "audio" in arrays else None,
+    )
+    tree = PrefixTree()
+    root = tree.add_root(prompt.identity)
+    # Keys are not stored but hashed anew, level by level, so a tree that loads is a consistent one.
+    order = np.argsort(arrays["nodes.depth"], kind="stable")
+    for level in np.split(order, np.flatnonzero(np.diff(arrays["nodes.depth"][order])) + 1):
+        tree.add(*(arrays[f"nodes.{name}"][level] for name in ("parent", "token", "log_prob")))
+    vocabulary, records = _read_vocabulary(document["vocabulary"]), []
+    for index, branch in enumerate(document["branches"]):
+        record = _read_branch(branch, Record(tree, root, prompt, vocabulary, *_read_setup(branch)), records)
+        _read_steps(record, branch["steps"], arrays, f"branches.{index}")
+        _require(0 <= record.position <= len(record.steps), "the cursor is past the last step")
+        records.append(record)
+    _require(document["current"] in range(len(records)), "the saved branch is missing")
+    return Archive(records, document["current"], dict(document["fingerprint"]))
+
+
+def _read_setup(branch: dict[str, Any]) -> tuple[Settings, Execution]:
+    settings = Settings(
+        {name: Setting(_decode_value(v), str(origin)) for name, (v, origin) in branch["settings"].items()}
+    )
+    check_values({name: s.value for name, s in settings.items() if not isinstance(s.value, Unsaved)})
+    _require(settings.keys() >= {"num_beams", "strategy", "length_penalty"}, "settings are missing")
+    return settings, Execution(**{name: str(value) for name, value in branch["execution"].items()})
+
+
+def _read_branch(branch: dict[str, Any], record: Record, earlier: list[Record]) -> Record:
+    record.name, record.position, record.fork_at = str(branch["name"]), int(branch["position"]), int(branch["fork_at"])
+    if branch["parent"] is not None:
+        record.parent = earlier[branch["parent"]]
+        record.steps = record.parent.steps[: record.fork_at]
+    _require(len(record.steps) == record.fork_at, "a fork starts past its parent's last step")
+    record.steering = Steering(tuple(branch["steering"]["force"]), tuple(map(tuple, branch["steering"]["bans"])))
+    record.notices = tuple(map(str, branch["notices"]))
+    record.twins = {int(key): int(twin) for key, twin in branch["twins"]}
+    record.explanations = [
+        Explanation(**saved | {"tokens": tuple(map(int, saved["tokens"])), "sums": tuple(map(float, saved["sums"]))})
+        for saved in branch["explanations"]
+    ]
+    return record
+
+
+def _read_steps(record: Record, steps: list[dict[str, Any]], arrays: dict[str, np.ndarray], prefix: str) -> None:
+    sizes = arrays[f"{prefix}.sizes"]
+    _require(
+        sizes.shape == (len(steps), len(_TABLES) + 1) and bool((sizes >= 0).all()), "the sizes do not fit the steps"
+    )
+    joined = [_read_table(arrays, f"{prefix}.{name}", dtype) for name, dtype in _TABLES.items()]
+    for table in joined[:3]:
+        real = table[is_real(table) | (table["fate"] == Fate.BANNED)]
+        _require(
+            bool((record.tree[real["key"]]["depth"].numpy() == real["depth"]).all()), "an entry is at the wrong depth"
+        )
+        _require(bool((table["fate"] < len(Fate)).all() and (table["end"] < len(End)).all()), "a fate is unknown")
+    joined.append(arrays[f"{prefix}.random_state"])
+    _require(list(map(len, joined)) == sizes.sum(0).tolist(), "the tables do not fit their sizes")
+    parts = [np.split(table, ends[:-1]) for table, ends in zip(joined, sizes.cumsum(0).T, strict=True)]
+    for saved, entries, rows, pool, outlook, state in zip(steps, *parts, strict=bool(steps)):
+        number, rules = len(record.steps) + 1, tuple(map(str, saved["rules"]))
+        _require(
+            max(entries["rule"].max(initial=-1), outlook["rule"].max(initial=-1)) < len(rules), "a rule is unknown"
+        )
+        _require(saved["depth"] in range(number if record.by_depth else 1, number + 1), "a step is out of order")
+        _require(bool((entries["depth"] == saved["depth"]).all()), "an entry is in the wrong step")
+        cut, margin = (None if saved[name] is None else float(saved[name]) for name in ("cut", "margin"))
+        close_call, stop = (None if saved[name] is None else str(saved[name]) for name in ("close_call", "stop_reason"))
+        evicted, frontier = tuple(map(int, saved["evicted"])), Frontier(rows, pool)
+        record.steps.append(
+            Step(
+                number,
+                saved["depth"],
+                cut,
+                margin,
+                close_call,
+                evicted,
+                stop,
+                entries,
+                outlook,
+                frontier,
+                rules,
+                state,
+                record.tree,
+            )
+        )
+
+
+def _read_table(arrays: dict[str, np.ndarray], prefix: str, dtype: np.dtype) -> np.ndarray:
+    columns = {field: arrays[f"{prefix}.{field}"] for field in dtype.names or ()}
+    table = np.zeros(len(columns["rule"]), dtype)
+    for field, column in columns.items():
+        _require(column.shape == table.shape and column.dtype == dtype[field], f"{prefix}.{field} has the wrong form")
+        table[field] = column
+    return table
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)

@@ -1,0 +1,75 @@
+"""The outer layer of a saved search: a versioned, checksummed safetensors file with one JSON document inside."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+VERSION = 1
+MAX_BYTES = 2**31
+_MAX_HEADER = 2**24
+_DOCUMENT = "document"
+
+
+def pack(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> bytes:
+    """The bytes of a file."""
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    arrays[_DOCUMENT] = np.frombuffer(json.dumps(document, allow_nan=False).encode(), np.uint8)
+    data = safetensors.numpy.save(arrays, {"format": "beamviz", "version": str(VERSION), "sha256": _digest(arrays)})
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"The search takes {len(data):,} bytes, and a file may hold {MAX_BYTES:,}.")
+    return data
+
+
+def unpack(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The document and arrays of a file, or a `ValueError` that says what is wrong with it."""
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise ValueError(f"There is no file at {file}.")
+    if (size := file.stat().st_size) > MAX_BYTES:
+        raise ValueError(f"{file} is too large: {size:,} bytes, where a saved search may have {MAX_BYTES:,}.")
+    data = file.read_bytes()
+    metadata = _metadata(file, data)
+    try:
+        arrays = safetensors.numpy.load(data)
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{file} is cut short or corrupt: {error}") from error
+    if _digest(arrays) != metadata.get("sha256") or _DOCUMENT not in arrays:
+        raise ValueError(f"{file} is corrupt: its contents do not match its checksum.")
+    try:
+        return json.loads(arrays.pop(_DOCUMENT).tobytes()), arrays
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{file} is corrupt: its document is not JSON.") from error
+
+
+def _metadata(file: Path, data: bytes) -> dict[str, Any]:
+    length = int.from_bytes(data[:8], "little")
+    if len(data) > 8 and (data[8:9] != b"{" or length > _MAX_HEADER):
+        raise ValueError(f"{file} is not a saved beamviz search, or its first bytes are corrupt.")
+    if len(data) <= 8 + length:
+        raise ValueError(f"{file} is cut short: it ends inside its header.")
+    try:
+        metadata = dict(json.loads(data[8 : 8 + length]).get("__metadata__") or {})
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{file} is corrupt: its header is not JSON.") from error
+    version = str(metadata.get("version"))
+    if metadata.get("format") != "beamviz" or not (version.isdecimal() and len(version) < 9 and int(version)):
+        raise ValueError(f"{file} is not a saved beamviz search, or its header is corrupt.")
+    if int(version) > VERSION:
+        raise ValueError(
+            f"{file} has the newer format version {version}; this release reads up to {VERSION}. Upgrade beamviz."
+        )
+    return metadata
+
+
+def _digest(arrays: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,178 @@
+"""The record of one search: what was asked, and every step taken."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from beamviz.record.entries import BEST_FATES, ENTRY, NO_RULE, End, Frontier, no_entries
+from beamviz.record.explanation import Explanation
+from beamviz.record.settings import Settings
+from beamviz.record.step import Hypothesis, NextToken, Step
+from beamviz.record.vocabulary import Vocabulary
+from beamviz.store.tree import PrefixTree
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """What the model was given.
+
+    `kind` is ``text``, ``chat``, ``ids`` or ``audio``. `start` holds the tokens that generated text follows: the prompt
+    itself, or a decoder's first tokens. `inputs` are the arrays for `generate`. `messages` is a chat as given, and
+    `audio` a WAV file of the clip.
+    """
+
+    kind: str
+    text: str
+    start: tuple[int, ...]
+    inputs: dict[str, np.ndarray]
+    encoder_decoder: bool
+    messages: list[dict] | None = None
+    audio: bytes | None = None
+
+    @property
+    def identity(self) -> list[int]:
+        """The numbers that the root's key is hashed from."""
+        if "input_features" in self.inputs:
+            source = [int(self.inputs["input_features"].view(np.int32).sum(dtype=np.int64))]
+        else:
+            source = self.inputs["input_ids"][0].tolist() if self.encoder_decoder else []
+        return [*source, *self.start]
+
+
+@dataclass(frozen=True)
+class Steering:
+    """What a fork imposes: tokens that the output must start with, and token sequences that it may not write."""
+
+    force: tuple[int, ...] = ()
+    bans: tuple[tuple[int, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How the model is run.
+
+    Attributes
+    ----------
+    path
+        ``shared_prefix`` or ``reference``.
+    reason
+        Why that path was taken.
+    model, device, dtype
+        The model's name, and where and in what precision it ran.
+    """
+
+    path: str
+    reason: str
+    model: str
+    device: str
+    dtype: str
+
+
+@dataclass(eq=False)
+class Record:
+    """One search. Forks share its tree and prompt, and the first `fork_at` steps are the parent's own objects."""
+
+    tree: PrefixTree
+    root: int
+    prompt: Prompt
+    vocabulary: Vocabulary
+    settings: Settings
+    execution: Execution
+    notices: tuple[str, ...] = ()
+    steps: list[Step] = field(default_factory=list)
+    position: int = 0
+    name: str = "original"
+    parent: "Record | None" = None
+    fork_at: int = 0
+    steering: Steering = field(default_factory=Steering)
+    explanations: list[Explanation] = field(default_factory=list)
+    #: For each beam marked as a look-alike, the better beam that it resembles.
+    twins: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def complete(self) -> bool:
+        """Whether the last step is on record, wherever the cursor is."""
+        return bool(self.steps) and self.steps[-1].stop_reason is not None
+
+    @property
+    def by_depth(self) -> bool:
+        """Whether step n holds the candidates of length n."""
+        return self.settings.value("strategy") != "exact"
+
+    def settings_at(self, number: int) -> Settings:
+        """The settings under which step `number` was taken."""
+        return self.parent.settings_at(number) if self.parent and number <= self.fork_at else self.settings
+
+    def frontier(self, position: int) -> Frontier:
+        """The state after `position` steps."""
+        if position:
+            return self.steps[position - 1].frontier
+        start = np.zeros(1, ENTRY)
+        start["key"], start["rule"] = self.root, NO_RULE
+        return Frontier(start, no_entries())
+
+    def stop_reason(self, position: int) -> str | None:
+        """Why the search ended, if it has by `position`."""
+        return self.steps[position - 1].stop_reason if position else None
+
+    def beams(self, position: int) -> list[Hypothesis]:
+        """The live beams after `position` steps, best first."""
+        return self.hypotheses(self.frontier(position).live)
+
+    def results(self, position: int) -> list[Hypothesis]:
+        """The finished texts after `position` steps, best first."""
+        return self.hypotheses(self.frontier(position).finished[: self.settings.chosen().get("num_return_sequences")])
+
+    def leader(self, position: int) -> int:
+        """The key of the best live beam or, once the search has ended, of the winner."""
+        frontier = self.frontier(position)
+        ranked = [frontier.finished, frontier.live][:: 1 if self.stop_reason(position) else -1]
+        return next((int(entries["key"][0]) for entries in ranked if len(entries)), self.root)
+
+    def sequences(self, entries: np.ndarray) -> list[tuple[int, ...]]:
+        """The generated tokens of each entry."""
+        if not len(entries):
+            return []
+        lines = self.tree.lineage(entries["key"])[1].tolist()
+        return [tuple(line[len(line) - depth :]) for line, depth in zip(lines, entries["depth"].tolist(), strict=True)]
+
+    def hypotheses(self, entries: np.ndarray) -> list[Hypothesis]:
+        """Entries with their tokens and text."""
+        fields = entries[["key", "score", "final", "end", "group"]].tolist()
+        return [
+            Hypothesis(key, ids, self.vocabulary.text(ids), total, final, End(end).name.lower() if end else None, group)
+            for (key, total, final, end, group), ids in zip(fields, self.sequences(entries), strict=True)
+        ]
+
+    def steps_at(self, depth: int) -> list[Step]:
+        """The steps whose candidates have a given length."""
+        if self.by_depth:
+            return self.steps[depth - 1 : depth] if depth else []
+        return [step for step in self.steps if step.depth == depth]
+
+    def entry(self, key: int, depth: int) -> tuple[Step, np.void] | None:
+        """The step in which a node competed, and its entry there; of several groups' entries, the one that fared best."""
+        found = [(step, entry) for step in self.steps_at(depth) for entry in step.entries[step.entries["key"] == key]]
+        return min(found, key=lambda pair: BEST_FATES.index(pair[1]["fate"]), default=None)
+
+    def next_tokens(self, key: int) -> list[NextToken] | None:
+        """The recorded distribution after a node, or None if the search never extended it."""
+        for step in self.steps_at(int(self.tree[key]["depth"]) + 1):
+            if len(outlook := step.outlook[step.outlook["parent"] == key]):
+                return self.read_outlook(outlook, step.rules)
+        return None
+
+    def read_outlook(self, outlook: np.ndarray, rules: Sequence[str]) -> list[NextToken]:
+        """Outlook rows as objects, likeliest first and each token once."""
+        tokens = {
+            token: NextToken(token, self.vocabulary.name(token), before, after, None if rule < 0 else rules[rule])
+            for _, token, before, after, rule in outlook.tolist()
+            if max(before, after) > -np.inf
+        }
+        return sorted(tokens.values(), key=lambda entry: -entry.before)
+
+    def label(self, key: int, token: int) -> str:
+        """A node's token as drawn."""
+        needs_context = self.vocabulary.continues_character(token)
+        return self.vocabulary.label(token, self.prompt.start + self.tree.tokens(key)[:-1] if needs_context else ())

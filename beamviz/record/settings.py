@@ -1,0 +1,161 @@
+"""Settings: their values, where each came from, and the checks that need no model."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+MAX_BEAMS = 1024
+MAX_STEPS = 16_384
+MAX_NODE_BUDGET = 1_000_000
+STRATEGIES = ("beam", "stochastic", "exact")
+
+#: Settings that `generate` does not know, or no longer runs itself.
+OWN = (
+    "strategy",
+    "seed",
+    "fast",
+    "candidates_per_beam",
+    "node_budget",
+    "force_words",
+    "force_words_ids",
+    "num_beam_groups",
+    "diversity_penalty",
+)
+WARPERS = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
+#: Settings that hold Python code.
+CODE = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A value and its origin: ``caller``, ``generation_config``, ``model``, ``default`` or ``beamviz``."""
+
+    value: Any
+    origin: str
+
+
+@dataclass(frozen=True)
+class Unsaved:
+    """Stands for a setting that holds code, which a file does not keep."""
+
+    description: str
+
+    def __repr__(self) -> str:
+        return f"<{self.description}>"
+
+
+class Settings(Mapping[str, Setting]):
+    """The effective settings of a search, by name."""
+
+    def __init__(self, settings: Mapping[str, Setting]) -> None:
+        self._settings = dict(settings)
+
+    def __getitem__(self, name: str) -> Setting:
+        return self._settings[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._settings)
+
+    def __len__(self) -> int:
+        return len(self._settings)
+
+    def value(self, name: str, default: Any = None) -> Any:
+        """A setting's value, or `default` if it is unset."""
+        setting = self._settings.get(name)
+        return default if setting is None or setting.value is None else setting.value
+
+    def chosen(self) -> dict[str, Any]:
+        """What the user asked for, as opposed to what was inherited."""
+        return {name: s.value for name, s in self.items() if s.origin in ("caller", "generation_config")}
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name} = {brief(s.value)}  ({s.origin})" for name, s in self.items())
+
+
+def describe_code(value: Any) -> str:
+    """The class or function names in a setting that holds code."""
+    if isinstance(value, Unsaved):
+        return value.description
+    if isinstance(value, list | tuple):
+        return ", ".join(map(describe_code, value))
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a value is only data."""
+    if isinstance(value, dict):
+        return is_plain(list(value.items()))
+    if isinstance(value, list | tuple):
+        return all(map(is_plain, value))
+    return value is None or isinstance(value, bool | int | float | str)
+
+
+def brief(value: Any) -> str:
+    """A short form of a value that is the same in every run."""
+    text = repr(value) if is_plain(value) else f"<{describe_code(value)}>"
+    return text if len(text) <= 60 else text[:59] + "…"
+
+
+def _whole(low: int, high: float = math.inf) -> tuple[Callable[[Any], bool], str]:
+    wanted = f"a whole number from {low}" + (f" to {high:,}" if high < math.inf else " up")
+    return lambda value: type(value) is int and low <= value <= high, wanted
+
+
+def _number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def _callables(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(map(callable, value))
+
+
+def _strings(value: Any) -> bool:
+    texts = value if isinstance(value, list | tuple) else [value]
+    return bool(texts) and all(isinstance(text, str) and text for text in texts)
+
+
+_FLAG = (lambda value: isinstance(value, bool), "True or False")
+_POSITIVE = (lambda value: _number(value) and value > 0, "a number above 0")
+_SHARE = (lambda value: _number(value) and 0 <= value <= 1, "a number from 0 to 1")
+_CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "num_beams": _whole(1, MAX_BEAMS),
+    "num_return_sequences": _whole(1, MAX_BEAMS),
+    "num_beam_groups": _whole(1, MAX_BEAMS),
+    "max_new_tokens": _whole(1, MAX_STEPS),
+    "max_length": _whole(1),
+    "min_length": _whole(0),
+    "min_new_tokens": _whole(0),
+    "no_repeat_ngram_size": _whole(0),
+    "encoder_no_repeat_ngram_size": _whole(0),
+    "top_k": _whole(0),
+    "seed": _whole(0, 2**63 - 1),
+    "candidates_per_beam": _whole(1),
+    "node_budget": _whole(1, MAX_NODE_BUDGET),
+    "length_penalty": (lambda value: _number(value) and abs(value) <= 8, "a number from -8 to 8"),
+    "diversity_penalty": (lambda value: _number(value) and value >= 0, "a number from 0 up"),
+    "temperature": (lambda value: _number(value) and value >= 0, "a number from 0 up"),
+    "repetition_penalty": _POSITIVE,
+    "encoder_repetition_penalty": _POSITIVE,
+    **dict.fromkeys(("top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"), _SHARE),
+    **dict.fromkeys(("do_sample", "fast", "use_cache", "renormalize_logits", "remove_invalid_values"), _FLAG),
+    "early_stopping": (lambda value: isinstance(value, bool) or value == "never", 'True, False or "never"'),
+    "stop_strings": (_strings, "a text or a list of texts, none empty"),
+    "strategy": (lambda value: value in STRATEGIES or callable(value), f"one of {STRATEGIES}, or a strategy class"),
+    "logits_processor": (_callables, "a list of logits processors"),
+    "stopping_criteria": (_callables, "a list of stopping criteria"),
+    "prefix_allowed_tokens_fn": (callable, "a function"),
+}
+_FLOATS = ("length_penalty", "diversity_penalty", "temperature", "repetition_penalty", "encoder_repetition_penalty")
+
+
+def check_values(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuse values that no model could take, and turn arrays and NumPy numbers into plain Python."""
+    checked = {}
+    for name, value in settings.items():
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if value is not None and name in _CHECKS and not _CHECKS[name][0](value):
+            raise ValueError(f"{name} must be {_CHECKS[name][1]}, not {brief(value)}.")
+        if value is not None or name not in _CHECKS or name in ("stop_strings", "top_k", "max_new_tokens"):
+            checked[name] = float(value) if name in _FLOATS else value
+    return checked

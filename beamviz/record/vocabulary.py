@@ -1,0 +1,134 @@
+"""From token ids to text that can be read: nothing hidden, nothing that moves its neighbours."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+_BYTE_RUN = re.compile("[\udc80-\udcff]+")
+_SHOWN_AS = {"\n": "↵", "\t": "⇥", "\r": "␍"}
+
+
+def decode_bytes(data: bytes) -> str:
+    """UTF-8 text, with the bytes of incomplete characters in hexadecimal."""
+
+    def spell(run: re.Match[str]) -> str:
+        return "‹" + " ".join(f"{ord(byte) - 0xDC00:02X}" for byte in run[0]) + "›"
+
+    return _BYTE_RUN.sub(spell, data.decode("utf-8", "surrogateescape"))
+
+
+def visible(text: str, *, spaces: bool = False) -> str:
+    """Show control and direction characters, and spaces at the start or, with `spaces`, everywhere."""
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else _SHOWN_AS.get(char) or _code_point(char) for char in text)
+    body = text.lstrip(" ")
+    return text.replace(" ", "·") if spaces else "·" * (len(text) - len(body)) + body
+
+
+def _code_point(char: str) -> str:
+    return f"‹U+{ord(char):04X}›"
+
+
+def quote(text: str, limit: int = 80) -> str:
+    """A text for use inside a sentence."""
+    shown = visible(text)
+    return f"“{shown if len(shown) <= limit else shown[: limit // 2] + '…' + shown[-limit // 2 :]}”"
+
+
+def clip(text: str, cells: int) -> str:
+    """Cut text to a width in monospace cells, where CJK and emoji take two."""
+    widths = [2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text]
+    if sum(widths) <= cells:
+        return text
+    while sum(widths) > cells - 1:
+        widths.pop()
+    return text[: len(widths)] + "…"
+
+
+class Vocabulary:
+    """The bytes of each token. This base knows only what it is given, and lets ids stand in for the rest.
+
+    Parameters
+    ----------
+    pieces
+        Bytes by token id.
+    special
+        The ids that `text` leaves out.
+    trims
+        Whether a space at the start of an output is an artefact of the tokenizer.
+    texts
+        Texts that a tokenizer gave earlier, which take precedence over joining pieces.
+    """
+
+    def __init__(
+        self,
+        pieces: dict[int, bytes] | None = None,
+        special: Iterable[int] = (),
+        trims: bool = True,
+        texts: dict[tuple[int, ...], str] | None = None,
+    ) -> None:
+        self.pieces = pieces or {}
+        self.special = frozenset(special)
+        self.trims = trims
+        self.texts = texts or {}
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes."""
+        return self.pieces.get(token, f" {token}".encode())
+
+    def name(self, token: int) -> str:
+        """A token's own text."""
+        return decode_bytes(self.piece(token)) if token in self.pieces else str(token)
+
+    def label(self, token: int, before: Sequence[int] = ()) -> str:
+        """A token as drawn. One that completes a character begun by the tokens `before` shows that character."""
+        if self.continues_character(token):
+            earlier = b"".join(map(self.piece, before[-3:])).decode("utf-8", "surrogateescape")
+            if begun := re.search("[\udc80-\udcff]{1,3}$", earlier):
+                whole = decode_bytes(begun[0].encode("utf-8", "surrogateescape") + self.piece(token))
+                if not whole.startswith("‹"):
+                    return visible(whole)
+        name = self.name(token)
+        return visible(name, spaces="‹" not in name) or "∅"
+
+    def continues_character(self, token: int) -> bool:
+        """Whether the token starts in the middle of a UTF-8 character."""
+        return b"\x80" <= self.piece(token)[:1] <= b"\xbf"
+
+    def spell(self, tokens: Iterable[int], *, start: bool = True) -> str:
+        """The text of every token, special ones included. `start` says that they begin an output."""
+        text = decode_bytes(b"".join(map(self.piece, tokens)))
+        return text.removeprefix(" ") if start and self.trims else text
+
+    def text(self, tokens: Sequence[int]) -> str:
+        """An output as a user would decode it."""
+        known = self.texts.get(tuple(tokens))
+        return self.spell(token for token in tokens if token not in self.special) if known is None else known
+
+    def encode(self, text: str, *, start: bool = True) -> list[int]:
+        """The ids of generated text. `start` says that it begins an output."""
+        if not re.fullmatch(r"[\d\s,]*", text, re.ASCII):
+            raise ValueError(f"There is no tokenizer to read {quote(text)}; give token ids, or pass tokenizer=.")
+        return [int(word) for word in text.replace(",", " ").split()]
+
+    def unwritable(self, text: str) -> list[str]:
+        """The parts of `text` for which there is no token."""
+        return []
+
+
+class WordList(Vocabulary):
+    """A hand-made vocabulary: token ``i`` is ``words[i]``, and spaces separate tokens."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        if not all(isinstance(word, str) for word in words) or len(set(words)) < len(words):
+            raise ValueError("A list given as tokenizer must hold one distinct string per token id.")
+        super().__init__({token: f" {word}".encode() for token, word in enumerate(words)})
+        self._ids = {word: token for token, word in enumerate(words)}
+
+    def encode(self, text: str, *, start: bool = True) -> list[int]:
+        if missing := self.unwritable(text):
+            raise ValueError(f"{quote(missing[0])} is not in the word list given as tokenizer.")
+        return [self._ids[word] for word in text.split()]
+
+    def unwritable(self, text: str) -> list[str]:
+        return [word for word in text.split() if word not in self._ids]

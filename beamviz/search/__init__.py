@@ -1,0 +1,1 @@
+"""Step, seek and fork: join a model, a strategy and a record."""

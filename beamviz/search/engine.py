@@ -1,0 +1,198 @@
+"""One branch of a search: a record, a cursor, and the means to extend the record if a model is at hand."""
+
+import operator
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from beamviz.models.loading import Subject
+from beamviz.models.options import notices, resolve
+from beamviz.models.prompts import read_prompt
+from beamviz.models.session import Session, open_session
+from beamviz.record.entries import Frontier, best_first, no_entries
+from beamviz.record.record import Record, Steering
+from beamviz.record.settings import Settings
+from beamviz.record.step import NextToken, Step
+from beamviz.search.stepper import Stepper
+from beamviz.store.tree import PrefixTree
+from beamviz.strategies.exact import ExactSearch
+from beamviz.strategies.forced import ForcedWords
+
+#: A fork that changes one of these cannot take over its parent's frontier as it is.
+_SHAPE = (
+    "strategy",
+    "num_beams",
+    "num_beam_groups",
+    "length_penalty",
+    "force_words",
+    "force_words_ids",
+    "candidates_per_beam",
+)
+
+
+class Engine:
+    """A branch. All branches of one search share a lock, as they share a tree and perhaps a cache."""
+
+    def __init__(self, record: Record, session: Session | None, parent: "Engine | None" = None) -> None:
+        self.record, self.parent = record, parent
+        self.lock: threading.RLock = parent.lock if parent else threading.RLock()
+        self._stepper = None if session is None else Stepper(session, record)
+        self._baseline: Engine | None = None
+
+    @classmethod
+    def create(
+        cls, subject: Subject, prompt: Any, given: Mapping[str, Any], audio: Any = None, window: Any = None
+    ) -> "Engine":
+        """A new search, before its first step."""
+        settings = resolve(subject, given)
+        session = open_session(subject, read_prompt(subject, prompt, settings, audio, window), settings)
+        tree, prompt = PrefixTree(), session.prepared.prompt
+        record = Record(tree, tree.add_root(prompt.identity), prompt, subject.vocabulary, settings, session.execution)
+        return cls(record, session).with_notices()
+
+    @property
+    def has_model(self) -> bool:
+        """False for a search that was opened from a file without its model."""
+        return self._stepper is not None
+
+    @property
+    def stepper(self) -> Stepper:
+        """The part that needs the model."""
+        return self.require_model()
+
+    def require_model(self) -> Stepper:
+        """Refuse, with the remedy, if there is no model."""
+        if self._stepper is None:
+            raise ValueError("This search was opened without its model; use beamviz.load(path, model=...) for this.")
+        return self._stepper
+
+    def with_notices(self) -> "Engine":
+        """Put on record what the user should know before the first step."""
+        record, session, strategy = self.record, self.stepper.session, self.stepper.strategy
+        found = notices(record.settings)
+        if session.prepared.model.training:
+            found.append("The model is in training mode, so dropout makes every run differ; call model.eval().")
+        if record.settings.value("fast") and record.execution.path == "reference":
+            found.append(f"fast=True has no effect: {record.execution.reason}.")
+        if isinstance(strategy, ForcedWords) and strategy.met_by_prompt:
+            found.append("The prompt already holds a forced word, so the output need not.")
+        record.notices = tuple(found)
+        return self
+
+    def step(self) -> Step:
+        """Move the cursor one step on, computing the step unless it is on record."""
+        with self.lock:
+            record = self.record
+            if reason := record.stop_reason(record.position):
+                raise ValueError(f"The search is over, so there is no next step. {reason}")
+            if record.position == len(record.steps):
+                self._extend()
+            record.position += 1
+            return record.steps[record.position - 1]
+
+    def seek(self, position: int) -> None:
+        """Move the cursor among the recorded steps."""
+        with self.lock:
+            if not 0 <= operator.index(position) <= len(self.record.steps):
+                raise ValueError(f"Cannot seek to step {position}: steps 0 to {len(self.record.steps)} are on record.")
+            self.record.position = operator.index(position)
+
+    def complete(self) -> "Engine":
+        """Record all remaining steps, and leave the cursor where it is."""
+        with self.lock:
+            while not self.record.complete:
+                self._extend()
+        return self
+
+    def next_tokens(self, key: int) -> list[NextToken]:
+        """The likeliest tokens after a node: from the record if it was extended, else from the model."""
+        if key not in self.record.tree:
+            raise ValueError(f"No node has the key {key}.")
+        if (recorded := self.record.next_tokens(key)) is not None:
+            return recorded
+        tokens = self.record.tree.tokens(key)
+        stepper = self.branch_at(len(tokens) + 1).stepper
+        if len(tokens) >= stepper.plan.max_steps:
+            return []
+        return self.record.read_outlook(stepper.outlook_after(tokens), stepper.rules.names)
+
+    def branch_at(self, number: int) -> "Engine":
+        """The branch whose settings governed step `number`."""
+        return self.parent.branch_at(number) if self.parent and number <= self.record.fork_at else self
+
+    def frontier(self, position: int) -> Frontier:
+        """The frontier that the step after `position` extends. At a fork, it is fitted to the new settings."""
+        record, stepper = self.record, self.stepper
+        frontier = record.frontier(position)
+        if position and (position != record.fork_at or not self._reshapes()):
+            return frontier
+        live, finished = frontier.live, frontier.finished
+        if len(record.steering.force) > position:
+            start = [record.root, *record.tree.spell(record.root, record.steering.force[:position])][-1]
+            live, finished = live[live["key"] == start][:1], no_entries()
+        finished["final"] = finished["score"] / finished["depth"] ** stepper.plan.length_penalty
+        return stepper.strategy.start(live, best_first(finished, "final"))
+
+    def branch(self, position: int, changes: Mapping[str, Any], steering: Steering, name: str) -> "Engine":
+        """A new branch that shares the first `position` steps."""
+        record, session = self.record, self.stepper.session
+        settings = record.settings
+        if changes:
+            settings = self._changed(changes)
+            session = open_session(session.subject, record.prompt, settings, session)
+        fork = replace(
+            record,
+            settings=settings,
+            execution=session.execution,
+            steps=record.steps[:position],
+            position=position,
+            name=name,
+            parent=record,
+            fork_at=position,
+            steering=steering,
+            explanations=[],
+            twins={},
+        )
+        return Engine(fork, session, self).with_notices()
+
+    def baseline(self) -> "Engine":
+        """The plain beam search that an exact search is measured against."""
+        if self._baseline is None:
+            changes = {"strategy": "beam", "node_budget": None}
+            self._baseline = self.branch(0, changes, self.record.steering, "beam search")
+        return self._baseline.complete()
+
+    def _changed(self, changes: Mapping[str, Any]) -> Settings:
+        """The settings with `changes`. What is carried over keeps its origin, a drawn seed included."""
+        old = self.record.settings
+        carried = old.chosen() | ({"seed": old.value("seed")} if "seed" in old else {})
+        if "max_length" in changes:
+            carried.pop("max_new_tokens", None)
+        new = resolve(self.stepper.session.subject, carried | dict(changes))
+        return Settings({name: old[name] if name in carried.keys() - changes.keys() else new[name] for name in new})
+
+    def _reshapes(self) -> bool:
+        record = self.record
+        if self.parent is None:
+            return False
+        before = self.parent.branch_at(record.fork_at).record
+        changed = any(record.settings.value(name) != before.settings.value(name) for name in _SHAPE)
+        return changed or (
+            record.steering.force != before.steering.force and len(record.steering.force) > record.fork_at
+        )
+
+    def _extend(self) -> None:
+        record, stepper = self.record, self.stepper
+        if isinstance(stepper.strategy, ExactSearch):
+            beam = self.baseline().record
+            stepper.strategy.baseline = beam.frontier(len(beam.steps)).finished[:1]
+        taken = len(record.steps)
+        state = record.steps[-1].random_state if taken else np.zeros(0, np.uint8)
+        if self.parent and taken == record.fork_at:
+            seeds = {branch.record.settings.value("seed") for branch in (self, self.branch_at(taken))}
+            state = state if len(seeds) == 1 else state[:0]
+        # Appending is the only write to the steps, so an interrupt leaves the last whole one.
+        record.steps.append(stepper.step(self.frontier(taken), record.steps, state))

@@ -1,0 +1,100 @@
+"""Give a saved search its model back, after making sure that it is the same model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from beamviz.models.loading import Subject
+from beamviz.models.options import resolve
+from beamviz.models.session import Session, open_session
+from beamviz.record.archive import Archive, encode_value
+from beamviz.record.record import Record
+from beamviz.record.settings import Setting, Settings, Unsaved, is_plain
+from beamviz.search.engine import Engine
+
+_PROBE_LENGTH = 64
+_PROBE_WIDTH = 4
+_FLOOR = -1e4  # stands for -inf, which JSON lacks
+
+
+def fingerprint(engine: Engine) -> dict[str, Any]:
+    """What the model says along the leading text. Unlike a hash of weights, this works for functions too."""
+    record, session = engine.record, engine.stepper.session
+    path = record.tree.tokens(record.leader(len(record.steps)))[:-1][:_PROBE_LENGTH]
+    scores = _probe(session, path)
+    values, tokens = scores.topk(min(_PROBE_WIDTH, scores.shape[1]))
+    return {"vocab_size": scores.shape[1], "path": path, "tokens": tokens.tolist(), "log_probs": values.tolist()}
+
+
+def engines_for(archive: Archive, subject: Subject | None, code: Mapping[str, Any]) -> list[Engine]:
+    """An engine for each branch. `code` supplies the settings that a file cannot keep."""
+    engines: dict[Record | None, Engine] = {}
+    first: Session | None = None
+    for record in archive.records:
+        session = None
+        if subject is not None:
+            if first is None:
+                _check_model(archive, subject)
+            record.settings = _with_code(record, subject, code)
+            session = open_session(subject, record.prompt, record.settings, first)
+            first = first or session
+            record.execution = session.execution
+            if subject.vocabulary.pieces or subject.tokenizer is not None:
+                record.vocabulary = subject.vocabulary
+        engines[record] = Engine(record, session, engines.get(record.parent))
+    return list(engines.values())
+
+
+def _probe(session: Session, path: Any) -> torch.Tensor:
+    scores = session.logits_along(path, len(path) + 1).float().log_softmax(-1)
+    return scores.nan_to_num(_FLOOR).clamp(min=_FLOOR).cpu()
+
+
+def _check_model(archive: Archive, subject: Subject) -> None:
+    record, saved = archive.records[0], archive.fingerprint
+    wrong = f"This search was made with {record.execution.model}, and {subject.name} is not the same model"
+    if (subject.encoder_decoder, subject.is_speech) != (record.prompt.encoder_decoder, record.prompt.kind == "audio"):
+        raise ValueError(f"{wrong}: it is of another kind.")
+    plain = {name: record.settings.value(name) for name in ("language", "task") if name in record.settings.chosen()}
+    settings = resolve(subject, plain | {"num_beams": 1, "do_sample": False, "max_new_tokens": 1, "fast": False})
+    try:
+        session = open_session(subject, record.prompt, settings)
+        # The saved start stands in for the probe's own, which other settings may have changed.
+        session = replace(session, prepared=replace(session.prepared, prompt=record.prompt))
+        if session.prepared.vocab_size != saved["vocab_size"]:
+            raise ValueError(f"it has {session.prepared.vocab_size:,} tokens, not {saved['vocab_size']:,}")
+        scores = _probe(session, saved["path"]).gather(1, torch.tensor(saved["tokens"], device="cpu"))
+        gap = float((scores - torch.tensor(saved["log_probs"], device="cpu")).abs().max())
+    except (ValueError, IndexError, KeyError, TypeError) as error:
+        raise ValueError(f"{wrong}: {error}") from error
+    if session.execution.dtype != record.execution.dtype:
+        raise ValueError(f"{wrong}: it runs in {session.execution.dtype}, not {record.execution.dtype}.")
+    if gap > (2e-3 if record.execution.dtype in ("float32", "float64") else 0.3):
+        raise ValueError(f"{wrong}: its log-probabilities differ by up to {gap:.3g}.")
+    if subject.vocabulary.pieces or subject.tokenizer is not None:
+        for token, piece in record.vocabulary.pieces.items():
+            if subject.vocabulary.piece(token) != piece:
+                raise ValueError(f"This search was made with another tokenizer: token {token} differs.")
+
+
+def _with_code(record: Record, subject: Subject, code: Mapping[str, Any]) -> Settings:
+    settings = dict(record.settings)
+    for name, setting in settings.items():
+        if isinstance(setting.value, Unsaved) and setting.origin != "model":
+            if name not in code:
+                raise ValueError(
+                    f"{name} held code ({setting.value.description}), which is not saved; pass {name}= to load."
+                )
+            settings[name] = Setting(code[name], setting.origin)
+    now = resolve(subject, Settings(settings).chosen())
+    for name in now.keys() | settings.keys():
+        then = record.settings.value(name)
+        inherited = "model" in (s.origin for s in (now.get(name), settings.get(name)) if s)
+        matters = inherited and is_plain(then) and not name.startswith(("use_cache", "output_"))
+        if matters and encode_value(now.value(name)) != encode_value(then):
+            raise ValueError(
+                f"The model's generation config has changed: {name} was {then!r} and is {now.value(name)!r}."
+            )
+    return Settings(settings)

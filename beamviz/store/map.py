@@ -1,0 +1,180 @@
+"""A batched hash map whose keys and values are TensorDicts."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from beamviz.store.index import HashIndex, grown
+from beamviz.store.keys import as_words, child_keys, hash_rows
+
+
+class TensorDictMap:
+    """A map from chosen entries of a TensorDict to rows of a growing TensorDict.
+
+    Every call takes a batch of any shape. Keys are stored and compared whole, so a weak hash costs time but never
+    merges two keys. The first write fixes the shapes and dtypes of keys and values.
+
+    Parameters
+    ----------
+    in_keys
+        The entries that make up a key.
+    hash_fn
+        Maps one entry, flattened to ``[n, width]``, to ``[n]`` integers. See `beamviz.hashing`.
+    device
+        Where the map lives; by default, where the first keys written to it are.
+
+    Examples
+    --------
+    >>> table = TensorDictMap("id")
+    >>> keys = TensorDict(id=torch.tensor([7, 9]), batch_size=[2])
+    >>> table[keys] = TensorDict(score=torch.tensor([0.5, 0.25]), batch_size=[2])
+    >>> table[keys[1]]["score"]
+    tensor(0.2500)
+    """
+
+    def __init__(
+        self,
+        in_keys: str | Sequence[Any],
+        hash_fn: Callable[[Tensor], Tensor] | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        self.in_keys = (in_keys,) if isinstance(in_keys, str) else tuple(in_keys)
+        if not self.in_keys:
+            raise ValueError("in_keys is empty; name at least one entry to key the map by.")
+        self.device = None if device is None else torch.empty(0, device=device).device
+        self._hash_fn = hash_rows if hash_fn is None else hash_fn
+        self.clear()
+
+    def clear(self) -> None:
+        """Remove every key, and forget the shapes that the first write fixed."""
+        self._index: HashIndex | None = None
+        self._key_layout: list[tuple[tuple[int, ...], torch.dtype]] = []
+        self._storage = TensorDict({}, batch_size=[0])
+
+    def __len__(self) -> int:
+        return self._index.size if self._index else 0
+
+    def __repr__(self) -> str:
+        return f"TensorDictMap(in_keys={self.in_keys}, size={len(self)}, device={self.device})"
+
+    def rows(self, keys: TensorDictBase) -> Tensor:
+        """The row of each key in `values`, or -1 where it is missing. A key keeps its row until `clear`."""
+        words, hashes, _ = self._encode(keys)
+        rows = self._index.find(words, hashes) if self._index else torch.full_like(hashes, -1)
+        return rows.view(keys.batch_size)
+
+    def values(self) -> TensorDict:
+        """A view of all stored values, one row per key."""
+        return self._storage[: len(self)]
+
+    def column(self, name: Any) -> Tensor:
+        """A view of one stored entry, one row per key."""
+        return self._storage[name][: len(self)]
+
+    def contains(self, keys: TensorDictBase) -> Tensor:
+        """Whether each key is present, as a bool tensor of the batch's shape."""
+        return self.rows(keys) >= 0
+
+    def __contains__(self, keys: TensorDictBase) -> bool:
+        return bool(self.contains(keys).all())
+
+    def get(self, keys: TensorDictBase) -> TensorDict:
+        """A copy of the values of `keys`. Raises `KeyError` if any is missing."""
+        rows = self.rows(keys).view(-1)
+        if len(rows) and rows.min() < 0:
+            missing = (rows < 0).nonzero()[:, 0]
+            raise KeyError(f"{len(missing)} of {len(rows)} keys are not in the map, first at index {int(missing[0])}.")
+        found = {
+            name: column.index_select(0, rows).view((*keys.batch_size, *column.shape[1:]))
+            for name, column in self._storage.items(True, True)
+        }
+        return TensorDict(found, batch_size=keys.batch_size)
+
+    def set(self, keys: TensorDictBase, values: TensorDictBase, *, overwrite: bool = True) -> Tensor:
+        """Store `values` and return each key's row. Of a key repeated within one write, the last value wins.
+
+        With ``overwrite=False``, keys that are already present keep their values.
+        """
+        words, hashes, layout = self._encode(keys)
+        columns = self._columns(values, keys.batch_size, words.device)
+        if self._index is None:
+            self.device, self._key_layout = words.device, layout
+            self._storage = TensorDict({name: column[:0] for name, column in columns.items()}, batch_size=[0])
+            self._index = HashIndex(words.shape[1], words.device)
+        before = self._index.size
+        try:
+            rows = self._index.insert(words, hashes)
+            self._write(rows, columns, before, overwrite)
+        except BaseException:  # an interrupt must not leave keys without values
+            self._index.truncate(before)
+            raise
+        return rows.view(keys.batch_size)
+
+    def __getitem__(self, keys: TensorDictBase) -> TensorDict:
+        return self.get(keys)
+
+    def __setitem__(self, keys: TensorDictBase, values: TensorDictBase) -> None:
+        self.set(keys, values)
+
+    def _write(self, rows: Tensor, columns: dict[Any, Tensor], before: int, overwrite: bool) -> None:
+        size = len(self)
+        if size > len(self._storage):
+            capacity = max(size, 2 * len(self._storage))
+            longer = {name: grown(column, before, capacity) for name, column in self._storage.items(True, True)}
+            self._storage = TensorDict(longer, batch_size=[capacity])
+        if size - before == len(rows):  # all new and distinct, so the rows are consecutive
+            for name, column in columns.items():
+                self._storage[name][before:size] = column
+            return
+        # Writes to one row race on a GPU. Giving every repeat the last one's value makes the order irrelevant.
+        order = torch.arange(len(rows), device=rows.device)
+        last = rows.new_empty(size).scatter_reduce_(0, rows, order, "amax", include_self=False).index_select(0, rows)
+        if not overwrite:
+            last, rows = last[rows >= before], rows[rows >= before]
+        for name, column in columns.items():
+            self._storage[name].index_copy_(0, rows, column.index_select(0, last))
+
+    def _encode(self, keys: TensorDictBase) -> tuple[Tensor, Tensor, list[Any]]:
+        """Keys as ``[n, width]`` words, their ``[n]`` hashes, and the layout of their entries."""
+        if not isinstance(keys, TensorDictBase):
+            raise TypeError(f"Keys must be a TensorDict with the entries {self.in_keys}, not {type(keys).__name__}.")
+        words, layout = [], []
+        hashes: Any = 0
+        for name in self.in_keys:
+            entry = keys.get(name, None)
+            if not isinstance(entry, Tensor) or entry.is_complex():
+                raise ValueError(f"The keys have no real-valued tensor {name!r}; this map is keyed by {self.in_keys}.")
+            if self.device not in (None, entry.device):
+                raise ValueError(f"The keys are on {entry.device} but the map is on {self.device}.")
+            shape = tuple(entry.shape[keys.batch_dims :])
+            layout.append((shape, entry.dtype if entry.is_floating_point() else torch.int64))
+            entry = entry.detach().reshape(math.prod(keys.batch_size), math.prod(shape))  # [n, width]
+            hashed = self._hash_fn(entry)
+            if hashed.shape != entry.shape[:1] or hashed.is_floating_point():
+                raise ValueError(f"hash_fn must return one integer per row, not {hashed.dtype} {tuple(hashed.shape)}.")
+            hashes = child_keys(hashes, hashed.long())
+            words.append(as_words(entry))
+        if self._key_layout and layout != self._key_layout:
+            raise ValueError(f"The keys have shapes and dtypes {layout}, but the map holds {self._key_layout}.")
+        return words[0] if len(words) == 1 else torch.cat(words, 1), hashes, layout
+
+    def _columns(self, values: TensorDictBase, batch: torch.Size, device: torch.device) -> dict[Any, Tensor]:
+        """Values as flat columns, checked against what is stored before anything is written."""
+        if not isinstance(values, TensorDictBase):
+            raise TypeError(f"Values must be a TensorDict, not {type(values).__name__}.")
+        if values.batch_size != batch:
+            raise ValueError(f"The keys have batch size {tuple(batch)} but the values {tuple(values.batch_size)}.")
+        columns = {
+            name: column.detach().reshape(math.prod(batch), *column.shape[len(batch) :])
+            for name, column in values.items(True, True)
+        }
+        given = {name: (tuple(c.shape[1:]), c.dtype, c.device) for name, c in columns.items()}
+        stored = self._storage.items(True, True) if self._index else columns.items()
+        wanted = {name: (tuple(c.shape[1:]), c.dtype, device) for name, c in stored}
+        if given != wanted:
+            raise ValueError(f"The values have the entries {given}, but the map needs {wanted}.")
+        return columns

@@ -1,0 +1,136 @@
+"""The prefix tree: one node per prefix, keyed by ``hash(parent key, token)``."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from beamviz.store.keys import child_keys, hash_rows
+from beamviz.store.map import TensorDictMap
+
+NO_PARENT = 0
+NO_TOKEN = -1
+FIELDS = ("parent", "token", "depth", "log_prob")
+
+
+def root_key(tokens: Sequence[int]) -> int:
+    """The key of the root that stands for a prompt."""
+    return int(child_keys(NO_PARENT, hash_rows(torch.tensor([[len(tokens), *tokens]], device="cpu"))))
+
+
+class PrefixTree:
+    """Prefixes under one or more roots, in a `TensorDictMap`. Nodes are only ever added.
+
+    ``tree[key]`` is a TensorDict of ``parent``, ``token``, ``depth`` and ``log_prob``; `key` may be a batch.
+    """
+
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
+        self.map = TensorDictMap("key", device=device)
+
+    def __len__(self) -> int:
+        return len(self.map)
+
+    def __contains__(self, key: int) -> bool:
+        return self._query(key) in self.map
+
+    def __getitem__(self, keys: Any) -> TensorDict:
+        rows = self._rows(keys)
+        return TensorDict({name: self.map.column(name).take(rows) for name in FIELDS}, batch_size=rows.shape)
+
+    def __repr__(self) -> str:
+        return f"PrefixTree({len(self)} nodes)"
+
+    def add_root(self, tokens: Sequence[int]) -> int:
+        """Add the root that stands for a prompt, and return its key."""
+        key = self._ints([root_key(tokens)])
+        zero = torch.zeros_like(key)
+        # A root is its own parent row, so that walks upward come to rest there.
+        self._write(key, zero + NO_PARENT, zero + NO_TOKEN, zero, zero.float(), zero + len(self))
+        return int(key)
+
+    def add(self, parents: Any, tokens: Any, log_probs: Any, keys: Any = None) -> Tensor:
+        """Add children and return their keys, which may be given if already hashed. Known nodes stay as they are."""
+        parents, tokens = self._ints(parents), self._ints(tokens)
+        keys = child_keys(parents, tokens) if keys is None else self._ints(keys)
+        above = self._rows(parents)
+        log_probs = torch.as_tensor(log_probs, dtype=torch.float32, device=self.device)
+        self._write(keys, parents, tokens, self.map.column("depth")[above] + 1, log_probs, above)
+        return keys
+
+    def roots(self) -> list[int]:
+        """The keys of all roots."""
+        return self.map.column("key")[self.map.column("depth") == 0].tolist() if len(self) else []
+
+    def spell(self, root: int, tokens: Sequence[int]) -> list[int]:
+        """The keys that the prefixes of `tokens` have under `root`, whether or not the tree holds them."""
+        keys = [root]
+        for token in self._ints(tokens):
+            keys.append(int(child_keys(keys[-1], token)))
+        return keys[1:]
+
+    def find(self, root: int, tokens: Sequence[int]) -> int | None:
+        """The key of the node that `tokens` lead to from `root`, or None."""
+        key = [root, *self.spell(root, tokens)][-1]
+        return key if key in self and self.tokens(key) == tuple(tokens) else None
+
+    def children(self, key: int) -> list[int]:
+        """The keys of a node's children."""
+        return self.map.column("key")[self.map.column("parent_row") == self._rows(key)].tolist()
+
+    def path(self, key: int) -> list[int]:
+        """The keys from the root down to a node, both included."""
+        return self.lineage([key])[0][0].tolist()
+
+    def tokens(self, key: int) -> tuple[int, ...]:
+        """The tokens from the root down to a node."""
+        return tuple(self.lineage([key])[1][0, 1:].tolist())
+
+    def paths(self) -> list[list[int]]:
+        """Every root-to-leaf path, as keys."""
+        if not len(self):
+            return []
+        keys, depths = self.map.column("key"), self.map.column("depth")
+        leaves = ~torch.isin(keys, self.map.column("parent")[depths > 0])
+        lines = self.lineage(keys[leaves])[0].tolist()
+        return [line[-depth - 1 :] for line, depth in zip(lines, depths[leaves].tolist(), strict=True)]
+
+    def lineage(self, keys: Any) -> tuple[Tensor, Tensor]:
+        """Keys and tokens of the nodes' ancestors, ``[n, deepest + 1]``. Shorter lines repeat their root at the left."""
+        levels = [self._rows(keys)]
+        up = self.map.column("parent_row")
+        for _ in range(int(self.map.column("depth")[levels[0]].max())):
+            levels.append(up.take(levels[-1]))
+        rows = torch.stack(levels[::-1], 1)
+        return self.map.column("key").take(rows), self.map.column("token").take(rows)
+
+    def _write(
+        self, keys: Tensor, parent: Tensor, token: Tensor, depth: Tensor, log_prob: Tensor, parent_row: Tensor
+    ) -> None:
+        before = len(self)
+        node = {"parent": parent, "token": token, "depth": depth, "log_prob": log_prob}
+        values = TensorDict({"key": keys, "parent_row": parent_row, **node}, batch_size=keys.shape)
+        rows = self.map.set(values, values, overwrite=False)
+        if len(self) - before < len(keys):
+            same = (self.map.column("parent")[rows] == parent) & (self.map.column("token")[rows] == token)
+            if not same.all():
+                raise RuntimeError("Two different prefixes hash to one 64-bit key; refusing to merge them.")
+
+    def _ints(self, values: Any) -> Tensor:
+        if isinstance(values, np.ndarray):
+            values = values.copy()  # a field of a structured array has strides that torch rejects
+        return torch.as_tensor(values, dtype=torch.int64, device=self.device)
+
+    def _query(self, keys: Any) -> TensorDict:
+        keys = self._ints(keys)
+        return TensorDict({"key": keys}, batch_size=keys.shape)
+
+    def _rows(self, keys: Any) -> Tensor:
+        query = self._query(keys)
+        rows = self.map.rows(query)
+        if rows.numel() and rows.min() < 0:
+            raise KeyError(f"No node has the key {int(query['key'][rows < 0][0])}.")
+        return rows

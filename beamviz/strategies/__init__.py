@@ -1,0 +1,7 @@
+"""Pure selection, finishing and stopping: tensors in, tensors out. The names here are what a new strategy needs."""
+
+from beamviz.record.entries import End, Fate, Frontier
+from beamviz.strategies.beam import BeamSearch
+from beamviz.strategies.protocol import Outcome, Plan, Strategy, Turn
+
+__all__ = ["BeamSearch", "End", "Fate", "Frontier", "Outcome", "Plan", "Strategy", "Turn"]

@@ -1,0 +1,106 @@
+"""Beam search and beam sampling, with `generate`'s own float32 arithmetic."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beamviz.record.entries import ENTRY, RULED_OUT, End, Fate, Frontier, is_real
+from beamviz.strategies.protocol import Outcome, Plan, Turn, draw, mark_ended, padded
+
+
+def best_reachable(plan: Plan, total: float, depth: int) -> np.float32:
+    """`generate`'s guess at the best score that a running sum can still end with."""
+    hopeful = plan.early_stopping == "never" and plan.length_penalty > 0
+    return np.float32(total) / np.float32((plan.max_steps if hopeful else depth) ** plan.length_penalty)
+
+
+class BeamSearch:
+    """Keeps the best `Plan.width` of all continuations.
+
+    Fillers at -1e9 take part as they do in `generate`, where they can fill the pool and end a search early.
+
+    Parameters
+    ----------
+    cap
+        How many continuations each beam may offer: its best or, when sampling, a sampled few.
+    """
+
+    rules_on_logits = False
+
+    def __init__(self, plan: Plan, cap: int | None = None) -> None:
+        self.plan, self.cap = plan, cap
+
+    def start(self, live: np.ndarray, finished: np.ndarray) -> Frontier:
+        """See `Strategy`."""
+        empty = np.zeros(self.plan.width, ENTRY)
+        empty["score"], empty["final"] = -np.inf, RULED_OUT
+        rows = padded(live, self.plan.width, RULED_OUT if self.cap is None else -np.inf)
+        return Frontier(rows, np.concatenate([finished, empty])[: self.plan.width])
+
+    def select(self, turn: Turn) -> dict[str, Tensor]:
+        """See `Strategy`. Every top-k here has the same input as in `generate`, so ties fall the same way."""
+        plan = self.plan
+        totals = (self._offers(turn) + turn.sums[:, None]).view(1, -1)  # [1, beams * vocab]
+        count = min(plan.per_beam * plan.width, totals.shape[1])
+        if plan.do_sample and self.cap is None:
+            flat = draw(totals, count, turn.generator)
+            sums, order = totals.gather(1, flat).sort(descending=True)
+            flat = flat.gather(1, order)
+        else:
+            sums, flat = totals.topk(count)
+        picks = turn.pick(flat[0], sums[0])
+
+        ended = picks["end"] > 0
+        running = picks["score"] + ended * RULED_OUT
+        eligible = ended & (torch.arange(count, device=ended.device) < plan.width)
+        finals = picks["score"] / turn.depth**plan.length_penalty + ~eligible * RULED_OUT
+        pool_scores, pool = torch.cat([turn.tensor(turn.frontier.pool["final"]), finals]).topk(plan.width)
+        running, kept = running.topk(plan.width)
+        return picks | {"kept": kept, "running": running, "pool": pool, "pool_scores": pool_scores}
+
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+        """See `Strategy`."""
+        places = np.arange(len(entries))
+        eligible = (entries["end"] > 0) & (places < self.plan.width)
+        entries["fate"][picks["kept"][entries["end"][picks["kept"]] == 0]] = Fate.KEPT
+        pooled = np.zeros(self.plan.width + len(entries), bool)
+        pooled[picks["pool"]] = True
+        mark_ended(entries, eligible, eligible & pooled[self.plan.width :])
+
+        rows = entries[picks["kept"]]
+        rows["score"], rows["end"] = picks["running"], End.NONE
+        offered = entries.copy()
+        offered["end"] *= eligible
+        pool = np.concatenate([turn.frontier.pool, offered])[picks["pool"]]
+        pool["final"] = picks["pool_scores"]
+        frontier = Frontier(rows, pool)
+        return Outcome(entries, frontier, self._stop_reason(frontier, turn.depth), not self.plan.do_sample)
+
+    def _offers(self, turn: Turn) -> Tensor:
+        if self.cap is None or self.cap >= turn.scores.shape[1]:
+            return turn.scores
+        sampled = self.plan.do_sample
+        tokens = draw(turn.scores, self.cap, turn.generator) if sampled else turn.scores.topk(self.cap).indices
+        return torch.full_like(turn.scores, -torch.inf).scatter_(1, tokens, turn.scores.gather(1, tokens))
+
+    def _stop_reason(self, frontier: Frontier, depth: int) -> str | None:
+        plan, pool = self.plan, frontier.pool
+        if depth >= plan.max_steps:
+            return plan.limit_reached
+        if not (pool["end"] > 0).all() or not is_real(frontier.rows).any():
+            return None
+        fillers = int((~is_real(pool)).sum())
+        if plan.early_stopping is True:
+            if fillers:
+                return (
+                    f"early_stopping=True ended the search, but {fillers} of the {plan.width} places in the pool hold "
+                    "filler rows, which the rules left with no real candidate. Set early_stopping=False to go on."
+                )
+            return f"early_stopping=True ended the search as soon as {plan.width} texts had finished."
+        best, worst = best_reachable(plan, frontier.rows["score"][0], depth), pool["final"].min()
+        if best > worst:
+            return None
+        return (
+            f"Under early_stopping={plan.early_stopping!r}, the search ended because the best live beam ({best:.4f}) "
+            f"was not expected to beat the worst of the {plan.width} finished texts ({worst:.4f})."
+        )

@@ -1,0 +1,104 @@
+"""Choose the strategy that the settings ask for, and refuse combinations that make no sense."""
+
+from typing import Any
+
+from beamviz.record.settings import Settings
+from beamviz.record.vocabulary import Vocabulary
+from beamviz.strategies.beam import BeamSearch
+from beamviz.strategies.diverse import DiverseSearch
+from beamviz.strategies.exact import ExactSearch
+from beamviz.strategies.forced import Constraint, ForcedWords
+from beamviz.strategies.protocol import Plan, Strategy
+from beamviz.strategies.single import SingleBeam
+from beamviz.strategies.stochastic import StochasticSearch
+
+DEFAULT_NODE_BUDGET = 2000
+_CAN_RAISE_SCORES = ("logits_processor", "exponential_decay_length_penalty", "watermarking_config")
+
+
+def variants(settings: Settings) -> list[str]:
+    """The settings that take a search beyond what today's `generate` runs."""
+    strategy = settings.value("strategy")
+    asked = {
+        f"strategy={getattr(strategy, '__name__', strategy)!r}": strategy != "beam",
+        "num_beam_groups": settings.value("num_beam_groups", 1) > 1,
+        "force_words" if "force_words" in settings else "force_words_ids": any(
+            settings.value(name) is not None for name in ("force_words", "force_words_ids")
+        ),
+        "candidates_per_beam": settings.value("candidates_per_beam") is not None,
+    }
+    return [name for name, is_asked in asked.items() if is_asked]
+
+
+def choose(settings: Settings, plan: Plan, vocabulary: Vocabulary) -> Strategy:
+    """The strategy for a search."""
+    asked, strategy = variants(settings), settings.value("strategy")
+    if len(asked) > 1:
+        raise ValueError(f"{asked[0]} and {asked[1]} cannot be combined; choose one.")
+    if not asked:
+        return BeamSearch(plan) if plan.width > 1 else SingleBeam(plan)
+    if callable(strategy):
+        return strategy(plan)
+    if strategy == "stochastic":
+        return StochasticSearch(plan)
+    if strategy == "beam" and plan.width == 1:
+        raise ValueError(f"{asked[0]} needs num_beams of 2 or more.")
+    if asked == ["candidates_per_beam"]:
+        return BeamSearch(plan, settings.value("candidates_per_beam"))
+    if plan.do_sample:
+        raise ValueError(f"{asked[0]} cannot be combined with do_sample=True; pass do_sample=False.")
+    if strategy == "exact":
+        _check_bound(settings)
+        return ExactSearch(plan, settings.value("node_budget", DEFAULT_NODE_BUDGET))
+    if asked == ["num_beam_groups"]:
+        return _diverse(settings, plan)
+    return ForcedWords(plan, _constraints(settings, vocabulary))
+
+
+def _diverse(settings: Settings, plan: Plan) -> DiverseSearch:
+    groups, penalty = settings.value("num_beam_groups"), settings.value("diversity_penalty", 0.0)
+    if plan.width % groups:
+        raise ValueError(f"num_beams={plan.width} cannot be split evenly into num_beam_groups={groups}.")
+    if not penalty:
+        raise ValueError("num_beam_groups needs a diversity_penalty above 0, or all groups would be the same.")
+    return DiverseSearch(plan, groups, penalty)
+
+
+def _check_bound(settings: Settings) -> None:
+    bias = settings.value("sequence_bias", [])
+    raising = [name for name in _CAN_RAISE_SCORES if settings.value(name)]
+    raising += ["sequence_bias" for _, amount in (bias.items() if isinstance(bias, dict) else bias) if amount > 0]
+    if raising:
+        raise ValueError(
+            f'strategy="exact" cannot be combined with {raising[0]}: its bound needs sums that never rise.'
+        )
+    if settings.chosen().get("num_return_sequences", 1) > 1:
+        raise ValueError('strategy="exact" proves one text best, so num_return_sequences must be 1.')
+
+
+def _constraints(settings: Settings, vocabulary: Vocabulary) -> list[Constraint]:
+    def spelled(word: Any) -> tuple[int, ...]:
+        if not isinstance(word, str) or not word.strip():
+            raise ValueError(f"force_words must hold texts, or lists of alternative texts, not {word!r}.")
+        if missing := vocabulary.unwritable(word):
+            raise ValueError(f"force_words holds {word!r}, but the tokenizer has no token for {missing[0]!r}.")
+        # Inside a text, a word follows a space.
+        return tuple(vocabulary.encode(" " + word if word[0].isalnum() else word, start=False))
+
+    def phrase(item: Any) -> tuple[int, ...]:
+        if not isinstance(item, list | tuple) or not item or not all(type(token) is int for token in item):
+            raise ValueError(f"force_words_ids must hold lists of ids, or lists of such alternatives, not {item!r}.")
+        return tuple(item)
+
+    constraints: list[Constraint] = []
+    for item in _listed(settings.value("force_words_ids", [])):
+        nested = isinstance(item, list | tuple) and item and isinstance(item[0], list | tuple)
+        constraints.append(tuple(map(phrase, item if nested else [item])))
+    constraints += [tuple(map(spelled, _listed(item))) for item in _listed(settings.value("force_words", []))]
+    if not constraints or not all(constraints):
+        raise ValueError("force_words and force_words_ids must not be empty or hold an empty list.")
+    return constraints
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]

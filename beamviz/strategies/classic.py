@@ -1,0 +1,64 @@
+"""Finishing and stopping as in transformers 4, on which its diverse and forced-word searches were built.
+
+It differs from today's beam search in two ways: the stopping test looks at the best candidate even if that one has
+just ended, and at the length limit the live beams join the pool after those that ended with EOS.
+"""
+
+import numpy as np
+
+from beamviz.record.entries import End, Fate, best_first, is_real
+from beamviz.strategies.beam import best_reachable
+from beamviz.strategies.protocol import Plan, mark_ended
+
+
+def ends_itself(entries: np.ndarray) -> np.ndarray:
+    """Which candidates end for a reason other than the length limit."""
+    return (entries["end"] > 0) & (entries["end"] != End.LENGTH)
+
+
+def best_unended(entries: np.ndarray, width: int) -> np.ndarray:
+    """The places of the first `width` candidates that can go on."""
+    return np.flatnonzero(~ends_itself(entries))[:width]
+
+
+def finish(
+    plan: Plan, width: int, entries: np.ndarray, kept: np.ndarray, pool: np.ndarray, allowed: np.ndarray
+) -> tuple[np.ndarray, bool]:
+    """Set the fates of one group's `entries`; return its new pool and whether the group is done.
+
+    `kept` are the places of its next beams, and `allowed` says which candidates may become results.
+    """
+    places, depth = np.arange(len(entries)), int(entries["depth"][0])
+    eligible = ends_itself(entries) & (places < width) & allowed
+    finals = np.sort(np.concatenate([pool["final"], entries["final"][eligible]]))[::-1][:width]
+    done = len(finals) == width and (
+        plan.early_stopping is True or finals[-1] >= best_reachable(plan, entries["score"].max(), depth)
+    )
+    if depth < plan.max_steps:
+        entries["fate"][kept] = Fate.KEPT
+    elif not done:
+        eligible |= np.isin(places, kept) & allowed
+    entering = np.flatnonzero(eligible)
+    order = np.argsort(-np.concatenate([pool["final"], entries["final"][entering]]), kind="stable")[:width]
+    mark_ended(entries, eligible, np.isin(places, entering[order[order >= len(pool)] - len(pool)]))
+    return best_first(np.concatenate([pool, entries[entering]]), "final")[:width], bool(done)
+
+
+def next_rows(entries: np.ndarray, kept: np.ndarray, width: int) -> np.ndarray:
+    """The kept candidates as exactly `width` rows; those that cannot go on become fillers."""
+    rows = entries[np.concatenate([kept, np.zeros(width - len(kept), int)])]
+    rows["score"][(np.arange(width) >= len(kept)) | (rows["end"] > 0)] = -np.inf
+    return rows
+
+
+def stop_reason(plan: Plan, depth: int, done: bool, pool: np.ndarray) -> str | None:
+    """Why the search ends, if it does."""
+    if not done:
+        return plan.limit_reached if depth >= plan.max_steps else None
+    if plan.early_stopping is True:
+        fillers = " Some of them are filler rows; set early_stopping=False to go on." * (not is_real(pool).all())
+        return f"early_stopping=True ended the search as soon as {plan.width} texts had finished.{fillers}"
+    return (
+        f"Under early_stopping={plan.early_stopping!r}, the search ended because no live beam was expected to beat "
+        "the finished texts."
+    )

@@ -1,0 +1,158 @@
+"""Exact search: best-first with a bound, after Stahlberg and Byrne (2019).
+
+No token adds more than 0 to a sum, so a prefix's sum bounds the sum of every text that starts with it. Dividing by
+the length that flatters it most makes that a bound on the final score, under any length penalty.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beamviz.record.entries import Fate, Frontier, best_first, is_real, no_entries
+from beamviz.record.step import Step
+from beamviz.strategies.protocol import Outcome, Plan, Turn, mark_ended, padded
+
+_OFFERS = 4  # children recorded per expansion; the parent goes back on the agenda for the rest
+_ROUNDING = 1e-4
+
+
+class Agenda:
+    """The open prefixes, by depth and then by the best sum that their unseen children can have."""
+
+    def __init__(self) -> None:
+        self.heaps: dict[int, list[tuple[float, int]]] = defaultdict(list)
+        self.entries: dict[int, np.ndarray] = {}
+        self.offered: dict[int, list[int]] = defaultdict(list)
+        self.expanded = 0
+
+    def note(self, rows: np.ndarray, entries: np.ndarray, parents: np.ndarray, tokens: np.ndarray) -> None:
+        """Take in one step: open its kept candidates, and reopen the rows that may have more children."""
+        for place in np.flatnonzero(entries["fate"] == Fate.KEPT):
+            self._open(entries[place : place + 1], entries["score"][place])
+        for place in np.flatnonzero(is_real(rows)):
+            own = (parents == rows["key"][place]) & is_real(entries)
+            self.offered[int(rows["key"][place])] += tokens[own].tolist()
+            self.expanded += 1
+            if own.sum() == _OFFERS:
+                self._open(rows[place : place + 1], entries["score"][own].min())
+
+    def _open(self, entry: np.ndarray, ceiling: float) -> None:
+        self.entries[int(entry["key"][0])] = entry
+        heapq.heappush(self.heaps[int(entry["depth"][0])], (-float(ceiling), int(entry["key"][0])))
+
+
+class ExactSearch:
+    """Each step expands the most promising open prefix, with up to `Plan.width` - 1 more of the same length.
+
+    Parameters
+    ----------
+    budget
+        The most expansions.
+
+    Attributes
+    ----------
+    baseline
+        The best entry of a beam search, or none. Nothing worse needs to be explored.
+    """
+
+    rules_on_logits = False
+
+    def __init__(self, plan: Plan, budget: int) -> None:
+        self.plan, self.budget = plan, budget
+        self.baseline = no_entries()
+        self._agenda, self._noted = Agenda(), 0
+
+    def start(self, live: np.ndarray, finished: np.ndarray) -> Frontier:
+        """See `Strategy`."""
+        return Frontier(padded(live[:1], self.plan.width, -np.inf), no_entries())
+
+    def select(self, turn: Turn) -> dict[str, Tensor]:
+        """See `Strategy`."""
+        if self._noted != len(turn.steps):
+            self._replay(turn.steps)
+        self._noted = -1  # until `settle` is through
+        totals = turn.scores + turn.sums[:, None]
+        vocab, keys = totals.shape[1], turn.frontier.rows["key"].tolist()
+        seen = [row * vocab + token for row, key in enumerate(keys) for token in self._agenda.offered.get(key, ())]
+        totals.view(-1).index_fill_(0, turn.tensor(np.array(seen, np.int64)), -torch.inf)
+        sums, tokens = totals.topk(min(_OFFERS, vocab))
+        sums, order = sums.view(-1).sort(descending=True, stable=True)
+        return turn.pick(order // tokens.shape[1] * vocab + tokens.view(-1)[order], sums)
+
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+        """See `Strategy`."""
+        old = turn.frontier.pool
+        ended = (entries["end"] > 0) & is_real(entries)
+        best = best_first(np.concatenate([old, entries[ended]]), "final")[:1]
+        promising = self._bound(entries["score"], turn.depth) > self._floor(best)
+        entries["fate"][promising & is_real(entries)] = Fate.KEPT
+        winner = ended & np.isin(entries["key"], best["key"])
+        mark_ended(entries, winner, winner)
+        entries["fate"][ended & ~winner] = Fate.PRUNED
+        pool = best_first(np.concatenate([old, entries[winner]]), "final")[:1]
+
+        rows = turn.frontier.rows
+        self._agenda.note(rows, entries, rows["key"][picks["row"]], picks["token"])
+        rows, unproved = self._take(pool)
+        stop = None
+        if not len(rows):
+            pool = best_first(
+                np.concatenate([pool, self.baseline[~np.isin(self.baseline["key"], pool["key"])]]), "final"
+            )[:1]
+            stop = self._stop_reason(pool, unproved)
+        self._noted = len(turn.steps) + 1
+        return Outcome(entries, Frontier(padded(rows, self.plan.width, -np.inf), pool), stop, by_score=False)
+
+    def _bound(self, sums: np.ndarray | float, depth: int) -> np.ndarray | float:
+        """The best final score of any text that extends a prefix of this sum and depth."""
+        return sums / (self.plan.max_steps if self.plan.length_penalty > 0 else depth + 1) ** self.plan.length_penalty
+
+    def _floor(self, pool: np.ndarray) -> float:
+        # A little under the baseline, so that the search walks to that text itself if it is the best.
+        below = [score - _ROUNDING * max(1.0, abs(score)) for score in self.baseline["final"].tolist()]
+        return max([-np.inf, *pool["final"].tolist(), *below])
+
+    def _take(self, pool: np.ndarray) -> tuple[np.ndarray, float | None]:
+        """The rows to expand next, and the best bound that is still open."""
+        agenda, floor = self._agenda, self._floor(pool)
+        tops = [(float(self._bound(-heap[0][0], depth)), depth) for depth, heap in agenda.heaps.items() if heap]
+        bound, depth = max(tops, default=(-np.inf, 0))
+        heap, rows = agenda.heaps[depth], [no_entries()]
+        room = min(self.plan.width, self.budget - agenda.expanded)
+        while heap and len(rows) <= room and self._bound(-heap[0][0], depth) > floor:
+            rows.append(agenda.entries[heapq.heappop(heap)[1]])
+        return np.concatenate(rows), bound if bound > floor else None
+
+    def _replay(self, steps: Sequence[Step]) -> None:
+        self._agenda = Agenda()
+        for step in steps:
+            entries = step.entries[step.entries["fate"] != Fate.BANNED]
+            nodes = step.tree[entries["key"]]
+            if step is steps[0]:
+                rows = np.zeros(1, entries.dtype)
+                rows["key"] = nodes["parent"][0]
+            self._agenda.note(rows, entries, nodes["parent"].numpy(), nodes["token"].numpy())
+            rows = self._take(step.frontier.pool)[0]
+
+    def _stop_reason(self, pool: np.ndarray, unproved: float | None) -> str | None:
+        if unproved is not None:
+            reason = (
+                f"Not proved: node_budget={self.budget} ran out while a text scoring up to {unproved:.4f} could exist."
+            )
+        elif len(pool):
+            reason = f"Proved best after expanding {self._agenda.expanded} nodes."
+        else:
+            return None
+        if not len(self.baseline):
+            return f"{reason} Beam search with num_beams={self.plan.width} finds no text."
+        beam, best = self.baseline["final"][0], pool["final"][0]
+        if pool["key"][0] == self.baseline["key"][0]:
+            return f"{reason} Beam search with num_beams={self.plan.width} finds the same text, at {best:.4f}."
+        return (
+            f"{reason} Beam search with num_beams={self.plan.width} falls short by {best - beam:.4f}: "
+            f"{beam:.4f} against {best:.4f}."
+        )

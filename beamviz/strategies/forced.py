@@ -1,0 +1,134 @@
+"""Forced words, by dynamic beam allocation (Post and Vilar, 2018), in the form that transformers 4 gave it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beamviz.record.entries import Fate, Frontier
+from beamviz.strategies import classic
+from beamviz.strategies.protocol import Outcome, Plan, Turn, padded
+
+#: Token sequences, any one of which satisfies the constraint.
+Constraint = tuple[tuple[int, ...], ...]
+_BANK_WEIGHT = np.float32(100)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a text has come: the constraints it has yet to begin, and the one that it is in the middle of."""
+
+    pending: tuple[Constraint, ...]
+    current: Constraint = ()
+    matched: tuple[int, ...] = ()
+
+    @property
+    def complete(self) -> bool:
+        """Whether every constraint is met."""
+        return not self.pending and not self.current
+
+    def wanted(self) -> list[int]:
+        """The tokens that would advance it."""
+        phrases = self.current or [phrase for constraint in self.pending for phrase in constraint]
+        at = len(self.matched)
+        return list(dict.fromkeys(phrase[at] for phrase in phrases if phrase[:at] == self.matched))
+
+    def after(self, tokens: Iterable[int]) -> "Progress":
+        """The progress once `tokens` are written."""
+        state = self
+        for token in tokens:
+            state = state._advance(token)
+        return state
+
+    def _advance(self, token: int) -> "Progress":
+        if token not in self.wanted():
+            return Progress((*self.pending, self.current)) if self.current else self
+        pending, current, matched = self.pending, self.current, (*self.matched, token)
+        if not current:
+            at = next(i for i, constraint in enumerate(pending) if any(phrase[0] == token for phrase in constraint))
+            pending, current = pending[:at] + pending[at + 1 :], pending[at]
+        return Progress(pending) if matched in current else Progress(pending, current, matched)
+
+
+class ForcedWords:
+    """Shares the beam among banks of equal progress, so that some beams always work on the constraints."""
+
+    rules_on_logits = False
+
+    def __init__(self, plan: Plan, constraints: Sequence[Constraint]) -> None:
+        self.plan = plan
+        self.opening = Progress(tuple(constraints)).after(plan.prompt)
+        self.met_by_prompt = len(self.opening.pending) + bool(self.opening.current) < len(constraints)
+        self._count = len(constraints)
+        self._longest = max(len(phrase) for constraint in constraints for phrase in constraint)
+        self._known: dict[int, Progress] = {}  # by node key, for the latest candidates
+
+    def allows(self, tokens: Sequence[int]) -> bool:
+        """Whether a text meets every constraint."""
+        return self.opening.after(tokens).complete
+
+    def start(self, live: np.ndarray, finished: np.ndarray) -> Frontier:
+        """See `Strategy`. Texts that finished without the constraints are not results."""
+        return Frontier(padded(live, self.plan.width), finished[:0])
+
+    def select(self, turn: Turn) -> dict[str, Tensor]:
+        """See `Strategy`. After the best candidates come those that advance each beam's constraints."""
+        totals = (turn.scores + turn.sums[:, None]).view(-1)
+        vocab = turn.scores.shape[1]
+        advances = [row * vocab + token for row, state in enumerate(self._states(turn)) for token in state.wanted()]
+        best = totals.topk(self._best_count(turn)).indices
+        flat = torch.cat([best, turn.tensor(np.array(advances, np.int64))])
+        return turn.pick(flat, totals[flat])
+
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+        """See `Strategy`."""
+        plan, count, parents = self.plan, self._best_count(turn), self._states(turn)
+        states = [parents[row].after([token]) for row, token in zip(picks["row"], picks["token"].tolist(), strict=True)]
+        contenders = classic.best_unended(entries[:count], plan.width).tolist()
+        unaided, seen = len(contenders), set(entries["key"][contenders].tolist())
+        for place, key in enumerate(entries["key"].tolist()[count:], count):
+            if key not in seen and not classic.ends_itself(entries[place : place + 1])[0]:
+                seen.add(key)
+                contenders.append(place)
+        kept = np.array(contenders, int)
+        if len(contenders) > unaided:
+            kept = kept[self._allocate(entries["score"][kept], [states[place] for place in kept])[: plan.width]]
+
+        allowed = np.array([state.complete for state in states])
+        pool, done = classic.finish(plan, plan.width, entries, kept, turn.frontier.pool, allowed)
+        entries["fate"][(entries["end"] > 0) & ~allowed] = Fate.PRUNED
+        self._known = dict(zip(entries["key"].tolist(), states, strict=True))
+        frontier = Frontier(classic.next_rows(entries, kept, plan.width), pool)
+        stop = classic.stop_reason(plan, turn.depth, done, pool)
+        if stop and not len(frontier.finished):
+            stop += " None of them held all the forced words, so there is no result."
+        return Outcome(self._distinct(entries), frontier, stop, by_score=False)
+
+    def _best_count(self, turn: Turn) -> int:
+        return min(self.plan.per_beam * self.plan.width, turn.scores.numel())
+
+    def _states(self, turn: Turn) -> list[Progress]:
+        keys = turn.frontier.rows["key"].tolist()
+        return [self._known.get(key) or self.opening.after(turn.tokens[row].tolist()) for row, key in enumerate(keys)]
+
+    def _allocate(self, scores: np.ndarray, states: list[Progress]) -> np.ndarray:
+        """The contenders in the order of selection: the best of each bank, then the second best of each, and so on."""
+        banks = np.array([self._bank(state) for state in states])
+        order = np.argsort(-(banks.astype(np.float32) * _BANK_WEIGHT + scores), kind="stable")
+        opens = np.append(True, np.diff(banks[order]) != 0)
+        places = np.arange(len(order))
+        return order[np.argsort(places - np.maximum.accumulate(places * opens), kind="stable")]
+
+    def _bank(self, state: Progress) -> int:
+        missing = max(map(len, state.current)) - len(state.matched) if state.current else 0
+        return (self._count - len(state.pending)) * self._longest - missing
+
+    @staticmethod
+    def _distinct(entries: np.ndarray) -> np.ndarray:
+        """Each node once, by score. A node offered twice keeps the entry that fared better."""
+        entries = entries[np.lexsort((entries["fate"] == Fate.PRUNED, -entries["score"]))]
+        entries = entries[np.sort(np.unique(entries["key"], return_index=True)[1])]
+        entries["rank"] = np.arange(1, len(entries) + 1)
+        return entries

@@ -1,0 +1,135 @@
+"""What a strategy is given, what it answers, and the few moves that all strategies share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beamviz.record.entries import RULED_OUT, End, Fate, Frontier
+from beamviz.record.step import Step
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The settings that selection depends on, resolved. `limit` names the setting behind `max_steps`."""
+
+    width: int
+    max_steps: int
+    limit: str
+    length_penalty: float
+    early_stopping: bool | str
+    do_sample: bool
+    eos: tuple[int, ...]
+    pad: int | None
+    prompt: tuple[int, ...]
+
+    @property
+    def per_beam(self) -> int:
+        """Candidates to take per beam: enough that the beam stays full if every EOS is among them."""
+        return max(2, 1 + len(self.eos))
+
+    @property
+    def limit_reached(self) -> str:
+        """The stop reason at the length limit."""
+        return f"The search reached the length limit, {self.limit}, and cut off the beams that were still live."
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One step, as a strategy sees it. Tensors are on the model's device, with a row for each row of the frontier.
+
+    Attributes
+    ----------
+    frontier, steps
+        The state, and the steps that led to it.
+    depth
+        The length of this step's candidates.
+    tokens
+        ``[n, depth - 1]`` on the host: what each row has written.
+    raw, scores
+        ``[n, vocab]`` log-probabilities, before and after the rules.
+    sums
+        ``[n]`` running sums.
+    ends
+        Gives the `End` that each (row, token) pair would meet.
+    rescore
+        Runs the rules on other log-probabilities.
+    generator
+        The search's own source of randomness.
+    """
+
+    frontier: Frontier
+    steps: Sequence[Step]
+    depth: int
+    tokens: np.ndarray
+    raw: Tensor
+    scores: Tensor
+    sums: Tensor
+    ends: Callable[[Tensor, Tensor], Tensor]
+    rescore: Callable[[Tensor], Tensor]
+    generator: torch.Generator
+
+    def pick(self, flat: Tensor, totals: Tensor) -> dict[str, Tensor]:
+        """Candidates from their indices in the flattened ``[n, vocab]`` table and their running sums."""
+        rows, tokens = flat // self.scores.shape[1], flat % self.scores.shape[1]
+        return {"row": rows, "token": tokens, "score": totals, "end": self.ends(rows, tokens)}
+
+    def tensor(self, values: np.ndarray | Sequence) -> Tensor:
+        """Host values as a tensor on the model's device."""
+        return torch.tensor(np.array(values), device=self.scores.device)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A step's verdict: the candidates with their fates, the next state, and why the search ends, if it does.
+
+    `by_score` says that score alone drew the cut, so that its margin means something.
+    """
+
+    entries: np.ndarray
+    frontier: Frontier
+    stop_reason: str | None = None
+    by_score: bool = True
+
+
+class Strategy(Protocol):
+    """Chooses what survives a step. Its state is the frontier and the steps, so it can resume from any of them."""
+
+    #: Whether rules act on logits that are normalised afterwards, as in sampling, instead of on log-probabilities.
+    rules_on_logits: bool
+
+    def start(self, live: np.ndarray, finished: np.ndarray) -> Frontier:
+        """A frontier of `Plan.width` rows from real entries, best first: the root, or what a fork inherits."""
+        ...
+
+    def select(self, turn: Turn) -> dict[str, Tensor]:
+        """Choose candidates on the device, without reading from it: `Turn.pick`, and any more int64 or float32."""
+        ...
+
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+        """Decide on the host. `entries` are the candidates, all pruned so far; `picks` is what `select` returned."""
+        ...
+
+
+def padded(entries: np.ndarray, width: int, filler: float = RULED_OUT) -> np.ndarray:
+    """Exactly `width` rows: the first of `entries`, then fillers that copy the first."""
+    rows = np.concatenate([entries[:width], entries[:1].repeat(max(0, width - len(entries)))])
+    rows["score"][len(entries) :] = filler
+    return rows
+
+
+def mark_ended(entries: np.ndarray, eligible: np.ndarray, pooled: np.ndarray) -> None:
+    """Set the fates of candidates that end, given which of them were allowed to finish and which entered the pool."""
+    cut_off = entries["end"] == End.LENGTH
+    entries["fate"][(entries["end"] > 0) & ~cut_off] = Fate.EOS_RANKED_LOW
+    entries["fate"][eligible] = Fate.EVICTED
+    entries["fate"][pooled] = np.where(cut_off, Fate.CUT_OFF, Fate.FINISHED)[pooled]
+
+
+def draw(totals: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """Sample along the last axis without replacement, with the very random numbers that `generate` would use."""
+    # Where everything is ruled out, any draw will do: it scores -inf and is discarded.
+    return torch.multinomial(totals.softmax(-1).nan_to_num_(1.0), count, generator=generator)

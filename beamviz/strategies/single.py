@@ -1,0 +1,44 @@
+"""Greedy search and plain sampling: what `generate` runs when there is one beam."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beamviz.record.entries import Fate, Frontier, no_entries
+from beamviz.strategies.protocol import Outcome, Plan, Turn, draw, mark_ended
+
+_SHOWN = 4  # the chosen token and its closest rivals, which are recorded only to be drawn
+
+
+class SingleBeam:
+    """Takes one token per step, and stops at the first ending."""
+
+    rules_on_logits = True
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    def start(self, live: np.ndarray, finished: np.ndarray) -> Frontier:
+        """See `Strategy`."""
+        return Frontier(live[:1], no_entries())
+
+    def select(self, turn: Turn) -> dict[str, Tensor]:
+        """See `Strategy`. The chosen token comes first."""
+        scores = turn.scores[0]
+        chosen = draw(turn.scores, 1, turn.generator)[0] if self.plan.do_sample else scores.argmax(0, keepdim=True)
+        rivals, others = scores.index_fill(0, chosen, -torch.inf).topk(min(_SHOWN, len(scores)) - 1)
+        picks = turn.pick(torch.cat([chosen, others]), torch.cat([scores[chosen], rivals]) + turn.sums)
+        return picks | {"better": (scores > scores[chosen]).sum(0, keepdim=True)}
+
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+        """See `Strategy`."""
+        rank = picks["better"][0] + 1
+        entries["rank"] -= entries["rank"] <= rank
+        entries["rank"][0] = rank
+        ends = (np.arange(len(entries)) == 0) & (entries["end"] > 0)
+        entries["fate"][0] = Fate.KEPT
+        mark_ended(entries, ends, ends)
+        chosen = entries[:1].copy()
+        frontier = Frontier(no_entries(), chosen) if ends[0] else Frontier(chosen, no_entries())
+        stop = self.plan.limit_reached if chosen["fate"][0] == Fate.CUT_OFF else None
+        return Outcome(entries[np.argsort(entries["rank"])], frontier, stop, not self.plan.do_sample)

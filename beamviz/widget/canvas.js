@@ -1,0 +1,138 @@
+const CONFIG = { displayModeBar: false, doubleClick: false, showTips: false };
+const KEYS = { ArrowRight: "step", ArrowLeft: "back", " ": "play" };
+const IDLE_MS = 700;
+
+// plotly.js comes from the kernel's own plotly package, once for all widgets on the page.
+const shared = (globalThis.beamvizShared ??= { asked: 0 });
+shared.plotly ??= new Promise((resolve) => (shared.resolve = resolve));
+
+function receive(model, message, buffers) {
+  if (message.type === "plotly" && !shared.loaded) {
+    const module = { exports: {} };
+    new Function("module", "exports", "define", new TextDecoder().decode(buffers[0]))(module, module.exports);
+    shared.loaded = true;
+    shared.resolve(module.exports);
+  } else if (message.type === "download") {
+    download(model, message.name, buffers?.[0]);
+  }
+}
+
+async function download(model, name, bytes) {
+  const link = document.createElement("a");
+  link.download = name;
+  if (bytes) {
+    link.href = URL.createObjectURL(new Blob([bytes]));
+    setTimeout(() => URL.revokeObjectURL(link.href), 60000);
+  } else {
+    const { data, layout } = JSON.parse(model.get("frame"));
+    const options = { format: "png", width: layout.width, height: layout.height, scale: 2 };
+    link.href = await (await shared.plotly).toImage({ data, layout: { ...layout, paper_bgcolor: "white" } }, options);
+  }
+  link.click();
+}
+
+function askForPlotly(model) {
+  if (shared.loaded || Date.now() - shared.asked < 2500) return;
+  shared.asked = Date.now();
+  model.send({ type: "plotly" });
+}
+
+function listenToKeys(model, root) {
+  root.tabIndex = 0;
+  root.dataset.lmSuppressShortcuts = "true";
+  const onKey = (event) => {
+    const { target } = event;
+    if (event.key === "Enter" && target.matches("input[type=text], input[type=number]")) {
+      target.dispatchEvent(new Event("change", { bubbles: true }));
+      target.closest(".bv-row")?.querySelector("button")?.click();
+    }
+    const takesKeys = target.closest("input, textarea, select, audio, summary, [role=slider], [role=tab]");
+    if (takesKeys || !KEYS[event.key] || event.ctrlKey || event.metaKey || event.altKey || event.shiftKey) return;
+    if (event.key === " " && target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+    // A held key repeats faster than a model steps, and the surplus would go on after its release.
+    if (!event.repeat || root.dataset.waiting !== "true") model.send({ type: "key", action: KEYS[event.key] });
+    root.dataset.waiting = "true";
+  };
+  // After a mouse click the keys belong to the widget, not to the button that was clicked.
+  const onClick = (event) => {
+    if (event.detail && event.target.closest?.("button, .bv-plot")) root.focus({ preventScroll: true });
+  };
+  root.addEventListener("keydown", onKey);
+  root.addEventListener("click", onClick);
+  return () => {
+    root.removeEventListener("keydown", onKey);
+    root.removeEventListener("click", onClick);
+  };
+}
+
+function listenToPlot(model, plot) {
+  plot.on("plotly_click", ({ points }) => model.send({ type: "click", target: points[0].customdata ?? "" }));
+  plot.on("plotly_relayout", () => {
+    const { xaxis, yaxis } = plot.layout;
+    model.send({ type: "pan", first: Math.round(xaxis.range[0] + 0.5), row: Math.round(yaxis.range[1] + 0.6) });
+  });
+}
+
+function render({ model, el }) {
+  const plot = el.appendChild(document.createElement("div"));
+  plot.className = "bv-plot";
+  let painting, listening, closed, root, stopKeys, timer, reportedWidth;
+
+  // Frames that arrive during a paint are skipped, all but the latest.
+  async function paint() {
+    if (painting || !model.get("frame")) return;
+    painting = true;
+    try {
+      const Plotly = await shared.plotly;
+      for (let text; !closed && text !== model.get("frame"); ) {
+        text = model.get("frame");
+        const { number, dwell, data, layout } = JSON.parse(text);
+        await Plotly.react(plot, data, layout, CONFIG);
+        if (!listening) listenToPlot(model, plot);
+        listening = true;
+        await new Promise(requestAnimationFrame);
+        plot.dataset.frame = number;
+        if (root) root.dataset.waiting = "false";
+        clearTimeout(timer);
+        timer = setTimeout(() => {
+          model.send({ type: "painted", number });
+          timer = setTimeout(() => model.send({ type: "idle", number }), IDLE_MS);
+        }, dwell);
+      }
+    } finally {
+      painting = false;
+    }
+  }
+
+  const observer = new ResizeObserver(() => {
+    const width = Math.floor(el.clientWidth);
+    if (!width) return;
+    root ??= el.closest(".beamviz");
+    if (root) stopKeys ??= listenToKeys(model, root);
+    if (width !== reportedWidth) model.send({ type: "width", width });
+    reportedWidth = width;
+  });
+  observer.observe(el);
+  model.on("change:frame", paint);
+  askForPlotly(model);
+  const retry = setInterval(() => (shared.loaded ? clearInterval(retry) : askForPlotly(model)), 5000);
+  paint();
+  return () => {
+    closed = true;
+    clearTimeout(timer);
+    clearInterval(retry);
+    observer.disconnect();
+    stopKeys?.();
+    model.off("change:frame", paint);
+    shared.plotly.then((Plotly) => Plotly.purge(plot));
+  };
+}
+
+export default {
+  initialize({ model }) {
+    model.on("msg:custom", (message, buffers) => receive(model, message, buffers));
+  },
+  render,
+};

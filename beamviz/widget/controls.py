@@ -1,0 +1,93 @@
+"""Small builders for controls, and the transport row."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import ipywidgets as w
+
+from beamviz.analysis.narrate import close_calls
+from beamviz.figures.frame import Window
+from beamviz.widget.desk import Desk
+
+#: Runs an action under the widget's lock, shows its error if it fails, and redraws.
+Act = Callable[[Callable[[], Any]], None]
+AnyWidget = TypeVar("AnyWidget", bound=w.DOMWidget)
+
+
+def styled(widget: AnyWidget, *classes: str) -> AnyWidget:
+    """The widget, with CSS classes."""
+    for name in classes:
+        widget.add_class(name)
+    return widget
+
+
+def row(*children: w.Widget) -> w.HBox:
+    """Controls side by side. Enter in a field presses the row's first button."""
+    return styled(w.HBox(children), "bv-row")
+
+
+def button(label: str, act: Act, action: Callable[[], Any], tooltip: str = "", **more: Any) -> w.Button:
+    """A button that runs an action."""
+    widget = w.Button(description=label, tooltip=tooltip or label, **more)
+    widget.on_click(lambda _: act(action))
+    return widget
+
+
+def on_change(widget: AnyWidget, act: Act, action: Callable[[Any], Any]) -> AnyWidget:
+    """The widget, with an action for its new values."""
+    widget.observe(lambda change: act(lambda: action(change["new"])), "value")
+    return widget
+
+
+def text_field(placeholder: str) -> w.Text:
+    """A field that sends its value when it loses focus, and so before the click that takes the focus away."""
+    return styled(w.Text(placeholder=placeholder, continuous_update=False), "bv-grow")
+
+
+def set_shown(widget: w.DOMWidget, shown: Any) -> None:
+    """Show or hide a widget."""
+    widget.layout.display = None if shown else "none"
+
+
+def set_range(slider: w.IntSlider, value: int, highest: int) -> None:
+    """Move a slider and its end in one message."""
+    with slider.hold_sync():
+        slider.max, slider.disabled = max(1, highest), not highest
+        slider.value = value
+
+
+class Transport:
+    """The buttons and slider that move the cursor, and those that move the window."""
+
+    def __init__(self, desk: Desk, act: Act) -> None:
+        self._desk = desk
+        self.actions = {"step": desk.step, "back": lambda: desk.seek(desk.record.position - 1), "play": desk.toggle}
+        self.reset = button("Reset", act, lambda: desk.seek(0), "Go to step 0; the steps stay on record")
+        self.back = button("Back", act, self.actions["back"], "One step back (←)")
+        self.step = button("Step", act, desk.step, "One step on (→)", button_style="primary")
+        self.play = styled(button("Play", act, desk.toggle, "Play or pause (space)"), "bv-play")
+        self.run = button("Run to end", act, lambda: desk.start("run"))
+        self.slider = on_change(styled(w.IntSlider(description="step"), "bv-grow"), act, desk.seek)
+        self.widget = row(self.reset, self.back, self.step, self.play, self.run, self.slider)
+
+        self.columns = styled(w.IntSlider(description="first column"), "bv-grow")
+        self.rows = styled(w.IntSlider(description="first row"), "bv-grow")
+        on_change(self.columns, act, lambda value: setattr(desk.view, "first", value))
+        on_change(self.rows, act, lambda value: setattr(desk.view, "first_row", value))
+        self.close_call = button("Next close call", act, desk.next_close_call, "Go to the next of the narrowest cuts")
+        self.fold = on_change(w.Checkbox(True, description="fold shared text", indent=False), act, lambda _: None)
+        self.scrollers = row(self.columns, self.rows, self.close_call, self.fold)
+
+    def update(self, window: Window, foldable: bool) -> None:
+        """Bring the controls into line with the desk."""
+        desk, record = self._desk, self._desk.record
+        self.reset.disabled = self.back.disabled = not record.position
+        self.step.disabled = self.run.disabled = desk.search.done
+        self.play.description = "Pause" if desk.mode else "Play"
+        set_range(self.slider, record.position, len(record.steps))
+        set_range(self.columns, window.first, window.last_first)
+        set_range(self.rows, window.first_row, window.last_first_row)
+        set_shown(self.columns, window.last_first)
+        set_shown(self.rows, window.last_first_row)
+        set_shown(self.close_call, len(record.steps) >= window.columns and close_calls(record))
+        set_shown(self.fold, foldable)

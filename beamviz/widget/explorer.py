@@ -1,0 +1,160 @@
+"""The widget itself: it lays the parts out, runs their actions one at a time, and redraws."""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as w
+from IPython.display import display
+
+from beamviz.api import NoticeWarning, Search
+from beamviz.widget import panels
+from beamviz.widget.canvas import Canvas
+from beamviz.widget.controls import Transport, styled
+from beamviz.widget.desk import Desk
+from beamviz.widget.form import Form
+from beamviz.widget.still import Still
+from beamviz.widget.tools import ForkTool, ShareTool, WhyNotTool
+
+_PLAY_DWELL_MS = 450
+
+
+class Explorer(w.VBox):
+    """Steps, draws and explains a search; made by `explore`. It redraws when code moves its search, too.
+
+    Playing needs no thread or task: each frame that the browser reports as painted triggers the next step, so
+    frames cannot pile up behind Pause.
+    """
+
+    def __init__(self, search: Search) -> None:
+        super().__init__()
+        self._lock, self._acting = threading.RLock(), False
+        self._desk = desk = Desk(search)
+        self._canvas, self._still = Canvas(self._on_event), Still()
+        self._transport, self._form = Transport(desk, self._act), Form(desk, self._act)
+        self._fork = ForkTool(desk, self._act, self._say)
+        self._tools = {
+            "Why not?": WhyNotTool(desk, self._act, self._say),
+            "Fork": self._fork,
+            "Settings": self._form,
+            "Share": ShareTool(desk, self._act, self._canvas),
+        }
+        self._header, self._sentence, self._error, self._trunk, self._selected, self._lists = (
+            w.HTML() for _ in range(6)
+        )
+        stage = styled(w.VBox([self._canvas, self._transport.scrollers]), "bv-stage")
+        side = styled(w.Box([w.VBox([self._selected, self._fork.on_node, self._lists])]), "bv-side")
+        self.children = (
+            self._header,
+            self._form.top,
+            self._transport.widget,
+            self._fork.switcher,
+            self._error,
+            self._sentence,
+            self._trunk,
+            styled(w.HBox([stage, side]), "bv-main"),
+            w.Tab([tool.widget for tool in self._tools.values()], titles=tuple(self._tools)),
+        )
+        self.add_class("beamviz")
+        self._answered = 0  # the last frame whose painting has been acted on; each view of the widget reports it
+        self._explanations = len(search.explanations)
+        self._act(lambda: None)
+
+    @property
+    def search(self) -> Search:
+        """The search on show, which changes when the viewer forks or switches branches."""
+        return self._desk.search
+
+    def __repr__(self) -> str:
+        return f"Explorer({self.search!r})"
+
+    def _ipython_display_(self) -> None:
+        display(self._repr_mimebundle_() | {"text/plain": repr(self)}, raw=True)
+        self._still.display(self._figure, repr(self.search))
+
+    def _act(self, action: Callable[[], Any], *, quiet: bool = False) -> None:
+        """Run an action and redraw. A `quiet` one is not the viewer's doing, and leaves an error on show."""
+        with self._lock:
+            if self._acting:  # the redraw is setting a control, or the action is moving the search
+                return
+            self._acting = True
+            try:
+                problem = self._attempt(action)
+                if problem or not quiet:
+                    self._error.value = panels.block("bv-error", problem)
+                with self.search._engine.lock:
+                    self._redraw()
+            finally:
+                self._acting = False
+
+    def _attempt(self, action: Callable[[], Any]) -> str:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", NoticeWarning)  # the header shows them
+                action()
+        except (Exception, KeyboardInterrupt) as error:  # from a callback, it would reach only the log console
+            self._desk.mode = None
+            if isinstance(error, KeyboardInterrupt):
+                return "Interrupted. The search stands at its last whole step."
+            return str(error) if type(error) in (ValueError, TypeError) else f"{type(error).__name__}: {error}"
+        return ""
+
+    def _say(self, status: str) -> None:
+        self._sentence.value = panels.block("bv-sentence", status)
+
+    def _redraw(self) -> None:
+        desk, record = self._desk, self._desk.record
+        watcher = weakref.WeakMethod(self._on_search_moved)
+        if watcher not in desk.search._watchers:
+            desk.search._watchers.append(watcher)
+        self._explanations = len(record.explanations)
+        self._figure, window = desk.figure()
+        self._canvas.show(self._figure, _PLAY_DWELL_MS * (desk.mode == "play"))
+        self._header.value = panels.header(record)
+        trunk, lists, foldable = panels.texts(record, self._transport.fold.value)
+        sentence, selected = panels.sentence(record), ""
+        if desk.comparison is not None:
+            trunk, lists = "", panels.comparison_texts(desk.comparison._records, desk.comparison)
+            sentence = panels.block("bv-sentence", str(desk.comparison))
+        elif desk.view.selected is not None:
+            selected = panels.selection(record, desk.view.selected, desk.following)
+        self._sentence.value, self._trunk.value, self._lists.value, self._selected.value = (
+            sentence,
+            trunk,
+            lists,
+            selected,
+        )
+        self._transport.update(window, foldable)
+        for tool in self._tools.values():
+            tool.update()
+
+    def _on_search_moved(self, search: Search) -> None:
+        def catch_up() -> None:
+            self._desk.follow()
+            if len(search.explanations) > self._explanations:
+                self._desk.view.wanted = search.explanations[-1]
+
+        with self._lock:
+            if search is self.search and not self._acting:
+                self._act(catch_up)
+                self._still.update(self._figure, repr(search))
+
+    def _on_event(self, event: dict[str, Any]) -> None:
+        desk, view, kind = self._desk, self._desk.view, event.get("type")
+        current = event.get("number") == self._canvas.number
+        if kind == "painted" and current and desk.mode and self._answered < event["number"]:
+            self._answered = event["number"]
+            self._act(desk.advance)
+        elif kind == "idle" and current:
+            self._still.update(self._figure, repr(self.search))
+        elif kind == "key":
+            self._act(self._transport.actions[event["action"]])
+        elif kind == "width" and event["width"] != view.width:
+            self._act(lambda: setattr(view, "width", max(200, int(event["width"]))), quiet=True)
+        elif kind == "pan":
+            self._act(lambda: vars(view).update(first=int(event["first"]), first_row=int(event["row"])), quiet=True)
+        elif kind == "click" and event["target"]:
+            what, number = event["target"].split(":")
+            self._act(lambda: (desk.select if what == "node" else desk.jump)(int(number)))

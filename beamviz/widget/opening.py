@@ -1,0 +1,43 @@
+"""`explore`: from a model and a prompt to a widget."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from html import escape
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+from IPython.display import display
+
+from beamviz.api import NoticeWarning, Search
+from beamviz.widget.explorer import Explorer
+
+
+def explore(model: Any, prompt: Any = None, tokenizer: Any = None, device: Any = None, **settings: Any) -> Explorer:
+    """A widget that steps, draws and explains a search.
+
+    Takes the arguments of `Search`, or a `Search` alone. The widget's ``search`` attribute is the branch on show.
+    """
+    if isinstance(model, Search):
+        if settings or any(value is not None for value in (prompt, tokenizer, device)):
+            raise TypeError("explore(search) takes no other arguments; to change settings, use search.fork(...).")
+        return Explorer(model)
+    with _loading(model), warnings.catch_warnings():
+        warnings.simplefilter("ignore", NoticeWarning)  # the widget shows them
+        search = Search(model, prompt, tokenizer, device, **settings)
+    return Explorer(search)
+
+
+@contextmanager
+def _loading(model: Any) -> Iterator[None]:
+    """Show that a model is loading, in the place where the widget will be."""
+    if not isinstance(model, str | os.PathLike) or not hasattr(get_ipython(), "kernel"):
+        yield
+        return
+    line = f'<div class="beamviz-loading"><progress></progress> Loading {escape(str(model))}…</div>'
+    handle = display({"text/html": line}, raw=True, display_id=True)
+    try:
+        yield
+    finally:
+        handle.update({"text/html": '<div class="beamviz-loading"></div>'}, raw=True)

@@ -1,0 +1,151 @@
+"""The tabs under the figure: ask why not, fork and compare, and share."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ipywidgets as w
+
+from beamviz.figures import page
+from beamviz.figures.listing import text_html
+from beamviz.record.record import Record
+from beamviz.record.vocabulary import quote
+from beamviz.widget import panels
+from beamviz.widget.canvas import Canvas
+from beamviz.widget.controls import Act, button, on_change, row, set_shown, styled, text_field
+from beamviz.widget.desk import Desk
+
+Say = Callable[[str], None]
+
+
+class WhyNotTool:
+    """A field for the wanted text, and the answer."""
+
+    def __init__(self, desk: Desk, act: Act, say: Say) -> None:
+        self._desk, self._say = desk, say
+        self.text = text_field("the text you wanted")
+        self.kind = w.Dropdown(
+            options=[("as a beginning", False), ("as a whole output", True)], value=desk.record.prompt.encoder_decoder
+        )
+        self.cap = styled(w.IntText(16, description="up to"), "bv-number")
+        self.answer = w.HTML()
+        ask = button("Why not?", act, self._ask, "Follow this text through the search", button_style="primary")
+        widths = button(
+            "Find the smallest width", act, lambda: self._ask(max_width=self.cap.value, progress=self._progress)
+        )
+        clear = button("Clear", act, lambda: setattr(desk.view, "wanted", None))
+        self.widget = w.VBox([row(self.text, self.kind, ask, widths, self.cap, clear), self.answer])
+
+    def update(self) -> None:
+        """Show the answer whose path is drawn."""
+        wanted = self._desk.view.wanted
+        self.answer.value = panels.block(
+            "bv-answer", f"{wanted.verdict.replace('_', ' ').capitalize()}. {wanted}" if wanted else ""
+        )
+
+    def _ask(self, **options: Any) -> None:
+        if not self.text.value:
+            raise ValueError("Type the text that you wanted first.")
+        self._say("Following the text through the search…")
+        self._desk.ask(self.text.value, complete=self.kind.value, **options)
+
+    def _progress(self, widths: range) -> Iterator[int]:
+        for width in widths:
+            self._say(f"Rerunning with {width} of up to {widths.stop - 1} beams…")
+            yield width
+
+
+class ForkTool:
+    """Ways to branch, and to switch between and compare branches."""
+
+    def __init__(self, desk: Desk, act: Act, say: Say) -> None:
+        self._desk, self._say = desk, say
+        self.text = text_field("a continuation of the selected node, or else of the best beam")
+        self.branch = on_change(w.Dropdown(description="branch"), act, lambda index: desk.show(desk.searches[index]))
+        self.rival = on_change(w.Dropdown(description="compare with"), act, self._compare)
+        self.switcher = row(self.branch, self.rival)
+        self.on_node = row(
+            button("Continue from this node", act, lambda: desk.fork(node=desk.view.selected)),
+            button("Ban this token", act, desk.ban_selected, "Fork from just before this node, with its token banned"),
+        )
+        self.report = w.HTML()
+        self._report: tuple[Record | None, str] = None, ""
+        typed = button("Fork with this text", act, lambda: desk.fork(force=self.text.value, node=desk.view.selected))
+        alike = button(
+            "Mark look-alike beams",
+            act,
+            self._look_alikes,
+            "Mark with ≈ the beams in nearly the same state as a better one",
+        )
+        hint = w.HTML(
+            '<span class="bv-facts">Click any box to continue from it or to ban its token. Words usually start with a space.</span>'
+        )
+        self.widget = w.VBox([row(self.text, typed, alike), hint, self.report])
+
+    def update(self) -> None:
+        """List the branches."""
+        desk, searches = self._desk, self._desk.searches
+        prompts = len({search.branches[0] for search in searches}) > 1
+        names = [
+            (f"{i + 1}. {quote(s._record.prompt.text, 24) + ' ' if prompts else ''}{s.name}", i)
+            for i, s in enumerate(searches)
+        ]
+        others = [
+            (name, i)
+            for name, i in names
+            if searches[i] is not desk.search and searches[i]._record.root == desk.record.root
+        ]
+        rival = next(
+            (i for _, i in others if desk.comparison and searches[i]._record is desk.comparison._records[1]), -1
+        )
+        for dropdown, options, value in (
+            (self.branch, names, searches.index(desk.search)),
+            (self.rival, [("nothing", -1), *others], rival),
+        ):
+            with dropdown.hold_sync():
+                if list(dropdown.options) != options:
+                    dropdown.options = options
+                dropdown.value = value
+        set_shown(self.switcher, len(searches) > 1)
+        set_shown(
+            self.on_node,
+            desk.view.selected not in (None, desk.record.root)
+            and desk.search._engine.has_model
+            and not desk.comparison,
+        )
+        self.report.value = panels.block("bv-trunk", self._report[1] if self._report[0] is desk.record else "")
+
+    def _compare(self, index: int) -> None:
+        self._say("Finishing both searches…")
+        self._desk.compare_with(None if index < 0 else self._desk.searches[index])
+
+    def _look_alikes(self) -> None:
+        self._say("Hashing the beams' hidden states…")
+        self._report = self._desk.record, repr(self._desk.search.look_alikes())
+
+
+class ShareTool:
+    """Downloads, and the `generate` call."""
+
+    def __init__(self, desk: Desk, act: Act, canvas: Canvas) -> None:
+        self._desk = desk
+        self._record: Record | None = None
+        self.call = w.HTML()
+        buttons = row(
+            button(
+                "Save file", act, lambda: canvas.download("search.beamviz", desk.search._to_bytes()), "For beamviz.load"
+            ),
+            button(
+                "Export page",
+                act,
+                lambda: canvas.download("search.html", page.render(desk.record).encode()),
+                "One offline page",
+            ),
+            button("Save picture", act, lambda: canvas.download("search.png")),
+        )
+        self.widget = w.VBox([buttons, self.call])
+
+    def update(self) -> None:
+        """Show the call for the search on show."""
+        if self._record is not self._desk.record:
+            self._record = self._desk.record
+            self.call.value = text_html(self._desk.search.generate_call(), "bv-text bv-code")
