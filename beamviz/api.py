@@ -198,7 +198,7 @@ class Search:
             return self._engine.next_tokens(key)
 
     def verify(self) -> reproducing.Verification:
-        """Compare with ``generate``. The result is truthy if they are equal, and otherwise tells the first difference."""
+        """Compare with ``generate``. The result is truthy if they are equal, or tells the first difference."""
         with self._changing():
             return reproducing.verify(self._engine)
 

@@ -90,6 +90,8 @@ def random_case(seed):
     if "min_new_tokens" in settings or "suppress_tokens" in settings or "bad_words_ids" in settings:
         settings.pop("exponential_decay_length_penalty", None)
         settings.pop("forced_eos_token_id", None)
+    if "exponential_decay_length_penalty" in settings:  # older releases turn a banned EOS into NaN
+        settings["forced_eos_token_id"] = None
     if rng.random() < 0.3:
         settings |= {"do_sample": True, "seed": seed, "temperature": rng.choice([0.7, 1.3])}
         settings |= rng.choice([{}, {"top_k": 8}, {"top_p": 0.9}])
@@ -130,7 +132,7 @@ def pairs(search):
 
 
 WORDS = ["<s>", "</s>", "the", "a", "dog", "cat"]
-#: Row: the last token. Column: the next. Greedy writes "the dog" (0.6 * 0.4 * 0.6); "a cat" is better (0.4 * 0.9 * 0.9).
+#: Row: the last token. Column: the next. Greedy writes "the dog" (0.144), but "a cat" is better (0.324).
 TABLE = torch.tensor(
     [
         [0, 0.0, 0.6, 0.4, 0.0, 0.0],
@@ -166,3 +168,17 @@ def every_text(function, prompt, eos, limit):
             else:
                 open_.append(((*tokens, token), total + value))
     return found
+
+
+DISTILGPT2, GPT2, T5 = "distilbert/distilgpt2", "openai-community/gpt2", "google-t5/t5-small"
+GERMAN = "translate English to German: "
+
+
+def on_table(**settings):
+    """A search on the paper table."""
+    from beamviz import Search  # here, since make_transformers4_values runs where beamviz cannot
+
+    defaults = {"num_beams": 2, "eos_token_id": 1, "max_new_tokens": 6}
+    if settings.get("num_beams") != 1:
+        defaults["length_penalty"] = 0.0
+    return Search(table, "<s>", WORDS, **defaults | settings)

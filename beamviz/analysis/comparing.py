@@ -46,9 +46,8 @@ def compare(a: Engine, b: Engine) -> Parting:
         fate = _course(engine, other[0].tokens) if differs else None
         dropped.append(fate)
         if fate is not None and fate.outcome is not None:
-            lines.append(
-                f"In {_SIDES[side]}, the winner of {_SIDES[1 - side]} {_fate_words(engine.record, other[0].tokens, fate)}."
-            )
+            words = _fate_words(engine.record, other[0].tokens, fate)
+            lines.append(f"In {_SIDES[side]}, the winner of {_SIDES[1 - side]} {words}.")
     return Parting(step, margin, (first, second), (dropped[0], dropped[1]), labels, " ".join(lines))
 
 

@@ -15,7 +15,7 @@ FATE_WORDS = {
     Fate.KEPT: "kept",
     Fate.PRUNED: "pruned",
     Fate.FINISHED: "finished",
-    Fate.EOS_RANKED_LOW: "ending ranked too low",
+    Fate.EOS_RANKED_LOW: "EOS ranked too low",
     Fate.EVICTED: "evicted",
     Fate.CUT_OFF: "cut off by the limit",
     Fate.BANNED: "banned",
@@ -31,7 +31,7 @@ CLOSE_CALL_WORDS = {"tie": "a tie", "rounding": "less than rounding error"}
 
 def count(number: int, noun: str) -> str:
     """A number with its noun."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def percent(log_prob: float) -> str:

@@ -94,7 +94,8 @@ def _inputs_code(record: Record) -> str:
         return 'inputs = processor(samples, sampling_rate=16000, return_tensors="pt").to(model.device)  # mono samples'
     if prompt.kind == "chat" and prompt.messages:
         flag = "continue_final_message" if prompt.messages[-1]["role"] == "assistant" else "add_generation_prompt"
-        return f'inputs = tokenizer.apply_chat_template({prompt.messages!r}, {flag}=True, return_tensors="pt").to(model.device)'
+        arguments = f'{prompt.messages!r}, {flag}=True, return_tensors="pt"'
+        return f"inputs = tokenizer.apply_chat_template({arguments}).to(model.device)"
     if prompt.kind == "text" and "attention_mask" in prompt.inputs:
         return f'inputs = tokenizer({prompt.text!r}, return_tensors="pt").to(model.device)'
     tensors = (

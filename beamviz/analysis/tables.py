@@ -4,7 +4,8 @@ import pandas as pd
 
 from beamviz.record.record import Record
 
-_COLUMNS = "step depth rank token text fate log_prob score cut rule group evicted_at key parent".split()
+_COLUMNS = ["step", "depth", "rank", "token", "text", "fate", "log_prob", "score", "cut", "rule", "group"]
+_COLUMNS += ["evicted_at", "key", "parent"]
 _DTYPES = {"rank": "Int64", "evicted_at": "Int64", "cut": "float64"}
 
 

@@ -109,8 +109,8 @@ def _stopped(record: Record, base: Explanation, scores: Scores) -> Explanation:
     written, probability = base.tokens[:step], math.exp(scores.raw[-1])
     base = replace(base, step=step, token=written[-1], probability=probability)
     if scores.rule is None:
-        sentence = f"The model cannot write {quote(base.text)}: it gives {token_words(record, written)} no chance at step {step}."
-        return replace(base, sentence=sentence)
+        cause = f"it gives {token_words(record, written)} no chance at step {step}"
+        return replace(base, sentence=f"The model cannot write {quote(base.text)}: {cause}.")
     sentence = (
         f"{quote(base.text)} is banned at step {step}: the model gives {token_words(record, written)} a probability "
         f"of {probability:.3g}, but it is removed by {rule_words(record, scores.rule, written)}."
@@ -131,8 +131,9 @@ def _history(record: Record, explanation: Explanation, fate: Course) -> str:
             "kept": f"{text} was still a live beam at step {len(explanation.tokens)}.",
         }.get(fate.outcome or "", f"{text} is not what the search returned.")
     token = token_words(record, explanation.tokens[: explanation.step])
+    ranked = f"{token} ranked {fate.rank:,}"
     if fate.outcome == "eos_ranked_low":
-        return f"{text} fell at its end, in step {fate.step}: {token} ranked {fate.rank:,}, too low to finish."
+        return f"{text} fell at its end, in step {fate.step}: {ranked}, too low to finish."
     if fate.margin is None or fate.margin < 0:
-        return f"{text} fell at step {fate.step}: {token} ranked {fate.rank:,}, and this strategy does not choose by rank alone."
-    return f"{text} was pruned at step {fate.step}: {token} ranked {fate.rank:,}, {fate.margin:.3f} below the last beam kept."
+        return f"{text} fell at step {fate.step}: {ranked}, and this strategy does not choose by rank alone."
+    return f"{text} was pruned at step {fate.step}: {ranked}, {fate.margin:.3f} below the last beam kept."

@@ -26,10 +26,12 @@ def why_not(engine: Engine, wanted: Any, complete: bool | None = None) -> Explan
         tokens = () if whole and not wanted else read_tokens(engine, wanted, "The wanted text", start=True)
         return _explain_text(engine.complete(), wanted, tokens, whole)
     tokens = read_tokens(engine, wanted, "The wanted text", start=True)
+    explanation = _explain(engine.complete(), tokens, record.vocabulary.text(tokens), whole)
     start = record.prompt.start
-    if record.prompt.encoder_decoder and tokens[: len(start)] == start and len(tokens) > len(start):
-        tokens = tokens[len(start) :]  # a row of generate's output
-    return _explain(engine.complete(), tokens, record.vocabulary.text(tokens), whole)
+    if record.prompt.encoder_decoder and tokens[: len(start)] == start and explanation.verdict != "found":
+        hint = f"If these ids are a row of generate's output, leave out the decoder's start, {list(start)}."
+        return replace(explanation, sentence=f"{explanation} {hint}")
+    return explanation
 
 
 def with_smallest_width(
@@ -87,7 +89,7 @@ def _explain_text(engine: Engine, text: str, tokens: tuple[int, ...], whole: boo
         if own := _spelling(engine, result.tokens, spelled, whole):
             other = explanation if own == explanation.tokens else _explain(engine, own, text, whole)
             if other.tokens != explanation.tokens and (other.verdict == "found" or explanation.outcome == "pruned"):
-                note = f"The search wrote it with other tokens than the tokenizer's, which would be judged {explanation.verdict}."
+                note = f"The search wrote it with other tokens; the tokenizer's own give {explanation.verdict}."
                 return replace(other, sentence=f"{other} {note}")
             break
 

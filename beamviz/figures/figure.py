@@ -6,7 +6,7 @@ from typing import Any
 import plotly.graph_objects as go
 
 from beamviz.figures import scene, style
-from beamviz.figures.frame import Window, clamp, columns_for, frame, on_white
+from beamviz.figures.frame import Window, clamp, columns_for, frame, label_cells, on_white
 from beamviz.figures.layout import Layout
 from beamviz.figures.overview import overview_traces
 from beamviz.figures.traces import tree_traces
@@ -55,10 +55,8 @@ def build(record: Record, view: View) -> tuple[dict[str, Any], Window]:
     extra += overview_traces(record, window) if long else []
     lane = LANE if view.wanted is not None and view.wanted.tokens else 0
     unit = "step" if record.by_depth else "token"
-    return {
-        "data": tree_traces(boxes) + extra,
-        "layout": frame(window, view.width, scores, unit, lane, len(record.steps) * long),
-    }, window
+    traces = tree_traces(boxes, label_cells(view.width)) + extra
+    return frame(traces, window, view.width, scores, unit, lane, len(record.steps) * long), window
 
 
 def standalone(record: Record, first_step: int | None, first_row: int | None, width: int) -> go.Figure:

@@ -29,7 +29,8 @@ class Window:
 
 def columns_for(width: int) -> int:
     """How many columns fit in a width in pixels."""
-    return max(2, (width - _LEFT - _RIGHT) // style.COLUMN_PX)
+    room = width - _LEFT - _RIGHT
+    return max(2, room // style.COLUMN_PX, min(6, room // style.TIGHT_COLUMN_PX))
 
 
 def clamp(value: int, highest: int) -> int:
@@ -37,25 +38,34 @@ def clamp(value: int, highest: int) -> int:
     return max(0, min(value, highest))
 
 
+def label_cells(width: int) -> int:
+    """How many characters fit in a box beside its probability."""
+    box_px = 2 * style.HALF_WIDTH * (width - _LEFT - _RIGHT) / columns_for(width)
+    return int((box_px - 27) / style.CHARACTER_PX)
+
+
 def frame(
-    window: Window, width: int, scores: list[float], unit: str, lane: float = 0, overview: int = 0
+    traces: list[dict], window: Window, width: int, scores: list[float], unit: str, lane: float = 0, overview: int = 0
 ) -> dict[str, Any]:
-    """A Plotly layout: the tree, with `lane` more rows, over a chart of `scores` and an overview of so many steps."""
+    """A figure: the tree, with `lane` more rows, over a chart of `scores` and an overview of so many steps.
+
+    The legend comes last, so that the tree stays put when it grows.
+    """
     tree_px = (window.rows + lane) * style.ROW_PX + 6
     below = (_OVERVIEW_PX + 2 * _GAP + 16) * bool(overview)
     plot_px = tree_px + _GAP + _SCORES_PX + below
-    legend_px = 24 if width >= 900 else 44
+    legend_px = _legend_height([trace["name"] for trace in traces if trace["showlegend"]], width)
     plain = {"showgrid": False, "zeroline": False, "showline": False, "ticks": ""}
     low, high, ticks = _score_range(scores)
     layout = {
         "height": round(plot_px + legend_px + 22 + _BOTTOM),
         "width": width,
-        "margin": {"l": _LEFT, "r": _RIGHT, "t": legend_px + 22, "b": _BOTTOM, "autoexpand": False},
+        "margin": {"l": _LEFT, "r": _RIGHT, "t": 22, "b": legend_px + _BOTTOM, "autoexpand": False},
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
         "font": {"family": style.SANS, "size": 11, "color": style.INK},
         "showlegend": True,
-        "legend": {"orientation": "h", "x": 0, "y": 1 + 20 / plot_px, "yanchor": "bottom", "traceorder": "normal"}
+        "legend": {"orientation": "h", "x": 0, "y": -2 / plot_px, "yanchor": "top", "traceorder": "normal"}
         | {"itemclick": False, "itemdoubleclick": False, "bgcolor": "rgba(0,0,0,0)"},
         "hovermode": "closest",
         "hoverdistance": 60,
@@ -109,7 +119,14 @@ def frame(
             "fixedrange": True,
             "showticklabels": False,
         }
-    return layout
+    return {"data": traces, "layout": layout}
+
+
+def _legend_height(names: list[str], width: int) -> int:
+    """Plotly sets a legend that does not fit in one row as a grid, with cells as wide as its widest entry."""
+    spans, room = [48 + 6.6 * len(name) for name in names], width - _LEFT - _RIGHT
+    rows = 1 if sum(spans) <= room else math.ceil(len(spans) / max(1, room // max(spans)))
+    return 10 + 19 * rows
 
 
 def on_white(layout: dict[str, Any]) -> dict[str, Any]:

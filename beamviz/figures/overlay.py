@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 
 from beamviz.analysis.comparing import Parting, survivors
 from beamviz.figures import scene, style
-from beamviz.figures.frame import Window, clamp, columns_for, frame, on_white
+from beamviz.figures.frame import Window, clamp, columns_for, frame, label_cells, on_white
 from beamviz.figures.style import Look, rgba
 from beamviz.figures.traces import SCORE_AXES, Box, lines, texts, tree_traces
 from beamviz.record.record import Record
@@ -59,7 +59,7 @@ def build(
     rows = min(style.MOST_ROWS, max(tallest, 4))
     last_row = max(0, tallest - rows)
     window = Window(first, columns, last_first, clamp(first_row or 0, last_row), rows, last_row)
-    traces = tree_traces([box for box in boxes if 0 <= box.y - window.first_row < rows])
+    traces = tree_traces([box for box in boxes if 0 <= box.y - window.first_row < rows], label_cells(width))
     for side, dash in enumerate(("solid", "dash")):
         traces += lines(f"sums-{side}", sums[side], rgba(_COLOURS[side], 0.9), 1.6, dash, **SCORE_AXES)
     if parting.step is not None:
@@ -69,7 +69,7 @@ def build(
     note = [((first - 0.45, window.first_row + rows + 0.55), "A and B mark each search's winner")]
     traces += texts("caption", note, "middle right", 10, opacity=0.7)
     scores = [score for side in sums for _, (depth, score) in side if depth in window.depths]
-    return {"data": traces, "layout": frame(window, width, scores + [0.0] * (not first), "step", lane=1.4)}, window
+    return frame(traces, window, width, scores + [0.0] * (not first), "step", lane=1.4), window
 
 
 def standalone(records: tuple[Record, Record], parting: Parting, first: int | None, width: int) -> go.Figure:

@@ -23,7 +23,7 @@ def overview_traces(record: Record, window: Window) -> list[Trace]:
     here = [[(left, 0), (right, 0), (right, 1.12), (left, 1.12), (left, 0)]]
     words = [f"step {s.number}" + ("" if s.margin is None else f": cut by {s.margin:.3f}") for s in shown]
     diamond = {"symbol": "diamond", "size": 7, "color": style.rgba(style.RED)}
-    caption = "whole search: taller is a closer cut; click to jump"
+    caption = "the whole search: a taller bar is a closer cut; click to jump"
     return [
         *lines(
             "here", here, style.rgba(style.BLUE, 0.5), 1, fill="toself", fillcolor=style.rgba(style.BLUE, 0.12), **_AXES

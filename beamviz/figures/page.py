@@ -18,6 +18,7 @@ from beamviz.figures.traces import Trace, tree_traces
 from beamviz.record.record import Record
 from beamviz.record.vocabulary import visible
 
+_LABEL_CELLS = 10
 _DATA = ("x", "y", "text", "hovertext")
 
 
@@ -29,10 +30,11 @@ def render(record: Record) -> str:
     rows = min(style.MOST_ROWS, max(tallest, usual_rows(record)))
     whole = Window(0, layout.depth + 1, 1, 0, rows, max(0, tallest - rows))
     styles: dict[str, Trace] = {}
+    unit = "step" if record.by_depth else "token"
     data = {
         "pieces": _pieces(record, layout, styles),
         "styles": styles,
-        "layout": on_white(frame(whole, 800, [], "step" if record.by_depth else "token")),
+        "layout": on_white(frame(list(styles.values()), whole, 700, [], unit)["layout"]),
         "depths": [0, *(step.depth for step in record.steps)],
         "sentences": [step_sentence(record, position) for position in range(last + 1)],
         "position": record.position,
@@ -78,7 +80,7 @@ def _pieces(record: Record, layout: Layout, styles: dict[str, Trace]) -> list[di
         for (start, stop, gone), cells in spans.items():
             boxes = [scene.cell_box(record, column, depth, cell, evicted_at if gone else ()) for cell in cells]
             placed = [(depth, cell) for cell in cells if cell.row in charted]
-            add(depth, start, stop, tree_traces(boxes) + scene.score_traces(record, placed, boxes))
+            add(depth, start, stop, tree_traces(boxes, _LABEL_CELLS) + scene.score_traces(record, placed, boxes))
     for depth, key in enumerate(winner[: layout.depth + 1]):
         if found := layout.column(depth).find(key):
             add(

@@ -26,8 +26,7 @@ def tooltip(title: str, sentences: Sequence[str]) -> str:
 def prompt_box(record: Record) -> Box:
     """The root, which shows how the prompt ends."""
     text = visible(record.prompt.text[-300:])
-    label = text if len(text) <= 13 else "…" + text[-12:]
-    return Box(0, 0, None, style.PROMPT, label, None, tooltip("prompt", [text]), record.root)
+    return Box(0, 0, None, style.PROMPT, text[-40:], None, tooltip("prompt", [text]), record.root)
 
 
 def cell_box(record: Record, column: Column, depth: int, cell: Cell, evicted: Container[int]) -> Box:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from beamviz.analysis.narrate import FATE_WORDS
 from beamviz.record.entries import Fate
 
-COLUMN_PX = 126
+COLUMN_PX = 122
+TIGHT_COLUMN_PX = 106  # where the figure is narrow
 ROW_PX = 28
 MOST_ROWS = 18
 HALF_WIDTH = 0.41  # of a box, in columns
 HALF_HEIGHT = 0.39  # in rows
-LABEL_CELLS = 10
+CHARACTER_PX = 6.65  # of the 11 px monospace in boxes
 
 GREY, BLUE, ORANGE, RED, GREEN, PINK = "140,145,155", "52,125,230", "232,113,10", "225,60,60", "30,160,90", "214,60,170"
 _GROUP_COLOURS = (BLUE, "150,95,225", "20,165,175", "175,150,20")

@@ -37,9 +37,12 @@ def to_svg(figure: dict[str, Any]) -> str:
             *(part for trace in traces for part in _trace(trace, x, y)),
             "</g>",
         ]
-    parts += _legend([trace for trace in figure["data"] if trace["showlegend"]], margin["l"], width)
+    parts += _legend(
+        [trace for trace in figure["data"] if trace["showlegend"]], margin["l"], height - margin["b"] + 16, width
+    )
     size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="{style.SANS}" fill="{style.INK}">{"".join(parts)}</svg>'
+    font = f'font-family="{style.SANS}" fill="{style.INK}"'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>{"".join(parts)}</svg>'
 
 
 def _scale(span: list[float], start: float, stop: float) -> Scale:
@@ -73,8 +76,8 @@ def _trace(trace: dict[str, Any], x: Scale, y: Scale) -> Iterator[str]:
         yield "</g>"
 
 
-def _legend(traces: list[dict[str, Any]], left: float, width: float) -> Iterator[str]:
-    x, y = left, 12
+def _legend(traces: list[dict[str, Any]], left: float, top: float, width: float) -> Iterator[str]:
+    x, y = left, top
     for trace in traces:
         span = 44 + 6 * len(trace["name"])
         x, y = (left, y + 18) if x + span > width else (x, y)

@@ -1,5 +1,6 @@
 """Boxes and edges as a handful of Plotly traces: one polygon trace per look, since traces cost more than points."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -78,8 +79,8 @@ def edge(x: float, parent_y: float, y: float) -> list[Point]:
     return [(start, parent_y), (start + 0.03, parent_y), (end - 0.03, y), (end, y)]
 
 
-def tree_traces(boxes: Sequence[Box]) -> list[Trace]:
-    """Edges, boxes, labels and hover targets."""
+def tree_traces(boxes: Sequence[Box], cells: int) -> list[Trace]:
+    """Edges, boxes, labels of up to `cells` characters, and hover targets."""
     by_look: dict[Look, list[Box]] = {}
     for box in boxes:
         by_look.setdefault(box.look, []).append(box)
@@ -96,15 +97,15 @@ def tree_traces(boxes: Sequence[Box]) -> list[Trace]:
         shapes = [outline(box.x, box.y) for box in by_look[look]]
         fill = {"fill": "toself", "fillcolor": rgba(look.colour, look.fill)}
         traces += lines(_uid("box", look), shapes, rgba(look.colour), look.width, look.dash, **fill, **named)
-    return traces + _word_traces(boxes)
+    return traces + _word_traces(boxes, cells)
 
 
-def _word_traces(boxes: Sequence[Box]) -> list[Trace]:
+def _word_traces(boxes: Sequence[Box], cells: int) -> list[Trace]:
     left, right = HALF_WIDTH - 0.02, HALF_WIDTH - 0.015
     traces: list[Trace] = []
     for uid, faint in (("labels", False), ("labels-faint", True)):
-        labels = [((b.x - left, b.y), clip(b.label, _room(b))) for b in boxes if b.look.faint == faint]
-        traces += texts(uid, labels, "middle right", 12, style.MONO, opacity=0.68 if faint else 1)
+        labels = [((b.x - left, b.y), _fit(b, cells)) for b in boxes if b.look.faint == faint]
+        traces += texts(uid, labels, "middle right", 11, style.MONO, opacity=0.68 if faint else 1)
     shares = [((b.x + right, b.y), percent(b.log_prob)) for b in boxes if b.log_prob is not None]
     glyphs = [((b.x + HALF_WIDTH + 0.01, b.y), b.look.glyph) for b in boxes if b.look.glyph]
     badges = [((b.x - HALF_WIDTH - 0.005, b.y - 0.26), b.badge) for b in boxes if b.badge]
@@ -120,10 +121,11 @@ def _word_traces(boxes: Sequence[Box]) -> list[Trace]:
     ]
 
 
-def _room(box: Box) -> int:
-    return style.LABEL_CELLS + 3 * (box.log_prob is None)
+def _fit(box: Box, cells: int) -> str:
+    cells += 3 * (box.log_prob is None)
+    return clip(box.label[::-1], cells)[::-1] if box.look == style.PROMPT else clip(box.label, cells)  # a prompt's end
 
 
 def _uid(kind: str, look: Look) -> str:
     # Plotly uses a uid as a CSS class, so it may not hold a user's text.
-    return f"{kind}-{''.join(filter(str.isdigit, look.colour))}-{''.join(c for c in look.name[:14] if c.isascii() and c.isalnum())}"
+    return "-".join([kind, re.sub("[^A-Za-z0-9]", "", look.name[:14] + look.colour)])

@@ -50,7 +50,7 @@ def _span(window: Any, seconds: float, longest: float) -> tuple[float, float]:
     return start, min(stop, seconds)
 
 
-def _from_file(path: str, span: Callable[[float], tuple[float, float]]) -> tuple[np.ndarray, int]:
+def _from_file(path: str, span: Callable[[float], tuple[float, float]]) -> tuple[np.ndarray, float]:
     if not os.path.isfile(path):
         raise ValueError(f"There is no audio file at {path}.")
     try:

@@ -1,9 +1,12 @@
 """What differs between the supported releases of ``transformers``."""
 
 import inspect
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+import transformers
 from transformers import GenerationMixin
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "mems", "state", "past_buckets_states")
@@ -11,6 +14,26 @@ _RENAMED = "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_gener
 
 #: The keyword under which attention models take their cache.
 CACHE_KEYWORD = "cache" if _RENAMED else "past_key_values"
+#: Whether beam sampling ranks its draws by score. Before 5.24 they ranked in the order drawn.
+SORTS_DRAWS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 24)
+
+
+@contextmanager
+def without_whisper_chatter() -> Iterator[None]:
+    """Drop the warnings that Whisper's `generate` sets off in the generic one, which no caller can act on."""
+    noise = ("Passing `generation_config` together", "Both `max_new_tokens`", "['output_scores']")
+    loggers = [logging.getLogger(f"transformers.generation.{name}") for name in ("utils", "configuration_utils")]
+
+    def keep(record: logging.LogRecord) -> bool:
+        return not any(words in record.getMessage() for words in noise)
+
+    for logger in loggers:
+        logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(keep)
 
 
 def cache_in(values: Mapping[str, Any]) -> dict[str, Any]:

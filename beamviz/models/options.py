@@ -67,7 +67,7 @@ def resolve(subject: Subject, given: Mapping[str, Any]) -> Settings:
     passed = given.pop("generation_config", None)
     if passed is not None and not isinstance(passed, GenerationConfig):
         raise TypeError(f"generation_config must be a GenerationConfig, not {type(passed).__name__}.")
-    layers = {
+    layers: dict[str, Mapping[str, Any]] = {
         "beamviz": {"num_beams": 4, "strategy": "beam"},
         "default": _DEFAULTS,
         "model": {} if subject.is_function else _set_in(subject.model.generation_config),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from beamviz.models.compat import without_whisper_chatter
 from beamviz.models.prepare import call_keywords
 from beamviz.models.session import Session
 from beamviz.record.entries import RULED_OUT
@@ -41,7 +42,8 @@ def run_generate(session: Session, settings: Settings) -> Generated:
     with torch.random.fork_rng([] if on_cpu else [device], device_type="cuda" if on_cpu else device.type):
         seeded = torch.Generator(device).manual_seed(settings.value("seed", 0)).get_state()
         torch.set_rng_state(seeded) if on_cpu else torch.get_device_module(device).set_rng_state(seeded, device)
-        output = prepared.model.generate(**keywords)
+        with without_whisper_chatter():
+            output = prepared.model.generate(**keywords)
 
     rows = output.sequences[:, start:].tolist()
     if width == 1:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 
+from beamviz.models.compat import without_whisper_chatter
 from beamviz.models.function import FunctionModel
 from beamviz.models.loading import Subject
 from beamviz.models.options import generate_keywords
@@ -104,7 +105,8 @@ def prepare(subject: Subject, prompt: Prompt, settings: Settings) -> Prepared:
     _check_token_ids(settings, vocab_size)
     _check_lengths(model, prompt, settings)
     try:
-        model.generate(custom_generate=_capture, **call_keywords(subject, model, prompt, settings))
+        with without_whisper_chatter():
+            model.generate(custom_generate=_capture, **call_keywords(subject, model, prompt, settings))
     except _Captured as captured:
         ids, processors, criteria, config, model_kwargs = captured.args
     else:

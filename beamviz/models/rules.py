@@ -55,9 +55,8 @@ def name_processors(processors: Sequence[Any], settings: Settings) -> list[tuple
             raise ValueError(f"{kind} is not supported: it keeps state between steps, so it cannot be rewound.")
         if any(processor is other for other in own):
             named.append((describe_code(processor), _on_a_copy(processor)))
-        elif kind == "MinLengthLogitsProcessor" and settings.value("min_new_tokens"):
-            named.append(("min_new_tokens", processor))  # generate derives a min_length from it
-        else:
+        # From min_new_tokens, generate also derives a min_length that does the very same.
+        elif kind != "MinLengthLogitsProcessor" or not settings.value("min_new_tokens"):
             named.append((_SETTING_OF.get(kind, kind), processor))
     return named
 

@@ -15,5 +15,5 @@ class Runner(Protocol):
     """
 
     def next_logits(self, ids: Tensor, paths: np.ndarray) -> Tensor:
-        """Logits ``[n, vocab]`` for `ids` ``[n, prompt + t]``, whose node keys from the root down are ``[n, 1 + t]``."""
+        """Logits ``[n, vocab]`` for `ids` ``[n, prompt + t]``, whose keys from the root down are ``[n, 1 + t]``."""
         ...

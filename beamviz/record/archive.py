@@ -124,7 +124,7 @@ def _write_vocabulary(records: list[Record]) -> dict[str, Any]:
         return {"words": [vocabulary.name(token)[1:] for token in sorted(vocabulary.pieces)]}
     used = {*first.tree.map.column("token")[1:].tolist(), *first.prompt.start}
     used.update(first.prompt.inputs.get("input_ids", np.zeros(0)).ravel().tolist())
-    texts = {}
+    texts: dict[tuple[int, ...], str] = {}
     for record in records:
         used.update(*(step.outlook["token"].tolist() for step in record.steps[record.fork_at :]))
         used.update(*(explanation.tokens for explanation in record.explanations))
@@ -163,7 +163,8 @@ def _read(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> Archive:
     order = np.argsort(arrays["nodes.depth"], kind="stable")
     for level in np.split(order, np.flatnonzero(np.diff(arrays["nodes.depth"][order])) + 1):
         tree.add(*(arrays[f"nodes.{name}"][level] for name in ("parent", "token", "log_prob")))
-    vocabulary, records = _read_vocabulary(document["vocabulary"]), []
+    vocabulary = _read_vocabulary(document["vocabulary"])
+    records: list[Record] = []
     for index, branch in enumerate(document["branches"]):
         record = _read_branch(branch, Record(tree, root, prompt, vocabulary, *_read_setup(branch)), records)
         _read_steps(record, branch["steps"], arrays, f"branches.{index}")

@@ -152,7 +152,7 @@ class Record:
         return [step for step in self.steps if step.depth == depth]
 
     def entry(self, key: int, depth: int) -> tuple[Step, np.void] | None:
-        """The step in which a node competed, and its entry there; of several groups' entries, the one that fared best."""
+        """The step in which a node competed, and its entry there; of several groups' entries, the best placed."""
         found = [(step, entry) for step in self.steps_at(depth) for entry in step.entries[step.entries["key"] == key]]
         return min(found, key=lambda pair: BEST_FATES.index(pair[1]["fate"]), default=None)
 

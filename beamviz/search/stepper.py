@@ -1,21 +1,24 @@
 """Compute one step: run the model, let the strategy choose, and write down what happened."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from beamviz.models.compat import SORTS_DRAWS
 from beamviz.models.rules import Rules, Scored
 from beamviz.models.session import Session
 from beamviz.record.entries import ENTRY, OUTLOOK, RULED_OUT, Fate, Frontier, best_first, is_real, no_entries
 from beamviz.record.record import Record
 from beamviz.record.step import Step
 from beamviz.search.trail import Trail
-from beamviz.search.transfer import to_host, top_tokens
+from beamviz.search.transfer import to_host
 from beamviz.store.keys import child_keys
 from beamviz.strategies import Outcome, Plan, Turn
 from beamviz.strategies.choice import choose
+from beamviz.strategies.topk import top_tokens
 
 OUTLOOK_SIZE = 6
 _NO_STATE = np.zeros(0, np.uint8)
@@ -38,6 +41,7 @@ class Stepper:
             eos=prepared.eos,
             pad=prepared.pad,
             prompt=prepared.prompt.start,
+            sorts_draws=SORTS_DRAWS,
         )
         self.strategy = choose(settings, self.plan, record.vocabulary)
         self.rules = Rules(
@@ -75,8 +79,9 @@ class Stepper:
             rescore=lambda start: self.rules.apply_to(ids, start, scored.raw).scores,
             generator=self._seeded(random_state, len(steps)),
         )
-        picks = self.strategy.select(turn)
-        host = to_host(picks | self._observe(turn, scored, picks))
+        host = self._select(turn, scored)
+        if host.get("tied"):
+            host = self._select(replace(turn, exact_ties=True), scored)
         if np.isnan(host["score"]).any() or (host["score"] == np.inf).any():
             raise ValueError(
                 f"The scores at step {len(steps) + 1} hold NaN or +inf. Check the model's weights and dtype and your "
@@ -113,6 +118,10 @@ class Stepper:
                 self._generator.manual_seed((self._record.settings.value("seed") + taken) % 2**63)
         return self._generator
 
+    def _select(self, turn: Turn, scored: Scored) -> dict[str, np.ndarray]:
+        picks = self.strategy.select(turn)
+        return to_host(picks | self._observe(turn, scored, picks))
+
     def _observe(self, turn: Turn, scored: Scored, picks: dict[str, Tensor]) -> dict[str, Tensor]:
         """The candidates' keys, each row's likeliest tokens, and what every rule did to all of them."""
         likely = self._likely(scored)
@@ -142,14 +151,14 @@ class Stepper:
         rows, count, tree = turn.frontier.rows, len(host["key"]), self._record.tree
         entries, frontier = outcome.entries[is_real(outcome.entries)], outcome.frontier
         # Fillers are nodes only while they hold a row, since the model is then run on them.
-        stored = is_real(host) | np.isin(host["key"], frontier.rows["key"])
+        stored = is_real(host) | (host["key"][:, None] == frontier.rows["key"][~is_real(frontier.rows)]).any(1)
         parents = rows["key"][host["row"][stored]]
         tree.add(parents, host["token"][stored], host["trace"][0, :count][stored], host["key"][stored])
 
         outlook = _outlook(rows["key"], host["likely"], host["trace"][:, count:], blame[count:])
         cut, margin = _cut_line(entries)
         margin = margin if outcome.by_score else None
-        banned = self._banned(turn, outlook, entries)
+        banned = self._banned(turn, outlook, float(host["score"].min()))
         stop = outcome.stop_reason
         if not len(entries) and not len(frontier.live) and (stop is None or not len(frontier.finished)):
             stop = self._dead_end(turn, scored)
@@ -172,13 +181,13 @@ class Stepper:
             tree=tree,
         )
 
-    def _banned(self, turn: Turn, outlook: np.ndarray, entries: np.ndarray) -> np.ndarray:
-        """Add the removed tokens that would have been candidates, or that were the model's first choice."""
+    def _banned(self, turn: Turn, outlook: np.ndarray, lowest: float) -> np.ndarray:
+        """Add the removed tokens that would have beaten the `lowest` candidate, or were a beam's first choice."""
         if not self.rules.names:
             return no_entries()
         rows, top = turn.frontier.rows, outlook[:, : min(OUTLOOK_SIZE, turn.raw.shape[1])]
         would_be = rows["score"][:, None] + top["before"]
-        notable = (would_be >= entries["score"].min(initial=np.inf)) | (np.arange(top.shape[1]) == 0)
+        notable = (would_be > lowest) | (np.arange(top.shape[1]) == 0)
         forced = top["rule"] == (self.rules.names.index("force") if "force" in self.rules.names else -2)
         found = notable & (top["after"] <= RULED_OUT / 2) & (top["rule"] >= 0) & is_real(rows)[:, None] & ~forced
         if not found.any():

@@ -1,7 +1,12 @@
 """The 64-bit hash behind node keys. It is integer arithmetic only, so every process and device agrees on it."""
 
+from typing import TypeVar
+
+import numpy as np
 import torch
 from torch import Tensor
+
+Words = TypeVar("Words", Tensor, np.ndarray)
 
 
 def signed(value: int) -> int:
@@ -15,17 +20,19 @@ _FIRST = signed(0xBF58476D1CE4E5B9)
 _SECOND = signed(0x94D049BB133111EB)
 
 
-def shift_right(words: Tensor, bits: int) -> Tensor:
+def shift_right(words: Words, bits: int) -> Words:
     """A logical shift; torch's own copies the sign bit."""
-    return (words >> bits).bitwise_and_((1 << (64 - bits)) - 1)
+    return (words >> bits) & ((1 << (64 - bits)) - 1)
 
 
-def child_keys(parents: Tensor | int, tokens: Tensor) -> Tensor:
+def child_keys(parents: Words | int, tokens: Words) -> Words:
     """``hash(parent key, token)``. Two children of one parent never collide, since each stage is invertible."""
-    state = (tokens + 1).mul_(_GOLDEN) + parents
-    state.bitwise_xor_(shift_right(state, 30)).mul_(_FIRST)
-    state.bitwise_xor_(shift_right(state, 27)).mul_(_SECOND)
-    return state.bitwise_xor_(shift_right(state, 31))
+    state = (tokens + 1) * _GOLDEN + parents
+    for bits, factor in ((30, _FIRST), (27, _SECOND)):
+        state ^= shift_right(state, bits)
+        state *= factor
+    state ^= shift_right(state, 31)
+    return state
 
 
 def as_words(values: Tensor) -> Tensor:

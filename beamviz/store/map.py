@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from beamviz.store.index import HashIndex, grown
+from beamviz.store.index import Array, HashIndex, as_array, as_tensor, grown
 from beamviz.store.keys import as_words, child_keys, hash_rows
 
 
@@ -53,6 +53,7 @@ class TensorDictMap:
         """Remove every key, and forget the shapes that the first write fixed."""
         self._index: HashIndex | None = None
         self._key_layout: list[tuple[tuple[int, ...], torch.dtype]] = []
+        self._value_layout: dict[Any, tuple] = {}
         self._storage = TensorDict({}, batch_size=[0])
 
     def __len__(self) -> int:
@@ -64,8 +65,8 @@ class TensorDictMap:
     def rows(self, keys: TensorDictBase) -> Tensor:
         """The row of each key in `values`, or -1 where it is missing. A key keeps its row until `clear`."""
         words, hashes, _ = self._encode(keys)
-        rows = self._index.find(words, hashes) if self._index else torch.full_like(hashes, -1)
-        return rows.view(keys.batch_size)
+        rows = self._index.find(words, hashes) if self._index else hashes * 0 - 1
+        return as_tensor(rows.reshape(keys.batch_size))
 
     def values(self) -> TensorDict:
         """A view of all stored values, one row per key."""
@@ -85,12 +86,12 @@ class TensorDictMap:
     def get(self, keys: TensorDictBase) -> TensorDict:
         """A copy of the values of `keys`. Raises `KeyError` if any is missing."""
         rows = self.rows(keys).view(-1)
-        if len(rows) and rows.min() < 0:
+        if len(rows) and as_array(rows).min() < 0:
             missing = (rows < 0).nonzero()[:, 0]
             raise KeyError(f"{len(missing)} of {len(rows)} keys are not in the map, first at index {int(missing[0])}.")
         found = {
-            name: column.index_select(0, rows).view((*keys.batch_size, *column.shape[1:]))
-            for name, column in self._storage.items(True, True)
+            name: column.index_select(0, rows).view(keys.batch_size + column.shape[1:])
+            for name, column in _leaves(self._storage)
         }
         return TensorDict(found, batch_size=keys.batch_size)
 
@@ -100,14 +101,16 @@ class TensorDictMap:
         With ``overwrite=False``, keys that are already present keep their values.
         """
         words, hashes, layout = self._encode(keys)
-        columns = self._columns(values, keys.batch_size, words.device)
+        device = self.device or as_tensor(words).device
+        columns = self._columns(values, keys.batch_size, device)
         if self._index is None:
-            self.device, self._key_layout = words.device, layout
+            self.device, self._key_layout = device, layout
+            self._value_layout = _layout(columns)
             self._storage = TensorDict({name: column[:0] for name, column in columns.items()}, batch_size=[0])
-            self._index = HashIndex(words.shape[1], words.device)
+            self._index = HashIndex(words)
         before = self._index.size
         try:
-            rows = self._index.insert(words, hashes)
+            rows = as_tensor(self._index.insert(words, hashes))
             self._write(rows, columns, before, overwrite)
         except BaseException:  # an interrupt must not leave keys without values
             self._index.truncate(before)
@@ -124,7 +127,7 @@ class TensorDictMap:
         size = len(self)
         if size > len(self._storage):
             capacity = max(size, 2 * len(self._storage))
-            longer = {name: grown(column, before, capacity) for name, column in self._storage.items(True, True)}
+            longer = {name: grown(column, before, capacity) for name, column in _leaves(self._storage)}
             self._storage = TensorDict(longer, batch_size=[capacity])
         if size - before == len(rows):  # all new and distinct, so the rows are consecutive
             for name, column in columns.items():
@@ -138,8 +141,8 @@ class TensorDictMap:
         for name, column in columns.items():
             self._storage[name].index_copy_(0, rows, column.index_select(0, last))
 
-    def _encode(self, keys: TensorDictBase) -> tuple[Tensor, Tensor, list[Any]]:
-        """Keys as ``[n, width]`` words, their ``[n]`` hashes, and the layout of their entries."""
+    def _encode(self, keys: TensorDictBase) -> tuple[Array, Array, list[Any]]:
+        """Keys as words for the index, their ``[n]`` hashes, and the layout of their entries."""
         if not isinstance(keys, TensorDictBase):
             raise TypeError(f"Keys must be a TensorDict with the entries {self.in_keys}, not {type(keys).__name__}.")
         words, layout = [], []
@@ -156,11 +159,12 @@ class TensorDictMap:
             hashed = self._hash_fn(entry)
             if hashed.shape != entry.shape[:1] or hashed.is_floating_point():
                 raise ValueError(f"hash_fn must return one integer per row, not {hashed.dtype} {tuple(hashed.shape)}.")
-            hashes = child_keys(hashes, hashed.long())
+            hashes = child_keys(hashes, as_array(hashed.long()))
             words.append(as_words(entry))
         if self._key_layout and layout != self._key_layout:
             raise ValueError(f"The keys have shapes and dtypes {layout}, but the map holds {self._key_layout}.")
-        return words[0] if len(words) == 1 else torch.cat(words, 1), hashes, layout
+        joined = as_array(words[0] if len(words) == 1 else torch.cat(words, 1))
+        return joined[:, 0] if joined.shape[1] == 1 else joined, hashes, layout
 
     def _columns(self, values: TensorDictBase, batch: torch.Size, device: torch.device) -> dict[Any, Tensor]:
         """Values as flat columns, checked against what is stored before anything is written."""
@@ -168,13 +172,26 @@ class TensorDictMap:
             raise TypeError(f"Values must be a TensorDict, not {type(values).__name__}.")
         if values.batch_size != batch:
             raise ValueError(f"The keys have batch size {tuple(batch)} but the values {tuple(values.batch_size)}.")
-        columns = {
-            name: column.detach().reshape(math.prod(batch), *column.shape[len(batch) :])
-            for name, column in values.items(True, True)
-        }
-        given = {name: (tuple(c.shape[1:]), c.dtype, c.device) for name, c in columns.items()}
-        stored = self._storage.items(True, True) if self._index else columns.items()
-        wanted = {name: (tuple(c.shape[1:]), c.dtype, device) for name, c in stored}
+        columns = {name: _flat(column, batch) for name, column in _leaves(values)}
+        given = _layout(columns)
+        wanted = self._value_layout or {name: (*form[:2], device) for name, form in given.items()}
         if given != wanted:
             raise ValueError(f"The values have the entries {given}, but the map needs {wanted}.")
         return columns
+
+
+def _leaves(values: TensorDictBase) -> list[tuple[Any, Tensor]]:
+    """Every tensor with its name. Walking nested entries is slow, so it is done only if there are any."""
+    entries = list(values.items())
+    return entries if all(isinstance(entry, Tensor) for _, entry in entries) else list(values.items(True, True))
+
+
+def _flat(column: Tensor, batch: torch.Size) -> Tensor:
+    if not isinstance(column, Tensor):
+        raise TypeError(f"Values must be tensors, not {type(column).__name__}.")
+    column = column.detach() if column.requires_grad else column
+    return column if len(batch) == 1 else column.reshape(math.prod(batch), *column.shape[len(batch) :])
+
+
+def _layout(columns: dict[Any, Tensor]) -> dict[Any, tuple]:
+    return {name: (tuple(column.shape[1:]), column.dtype, column.device) for name, column in columns.items()}

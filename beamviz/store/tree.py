@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from beamviz.store.index import as_array
 from beamviz.store.keys import child_keys, hash_rows
 from beamviz.store.map import TensorDictMap
 
@@ -68,8 +69,8 @@ class PrefixTree:
     def spell(self, root: int, tokens: Sequence[int]) -> list[int]:
         """The keys that the prefixes of `tokens` have under `root`, whether or not the tree holds them."""
         keys = [root]
-        for token in self._ints(tokens):
-            keys.append(int(child_keys(keys[-1], token)))
+        for token in np.array(tokens, np.int64).reshape(-1, 1):
+            keys.append(int(child_keys(keys[-1], token)[0]))
         return keys[1:]
 
     def find(self, root: int, tokens: Sequence[int]) -> int | None:
@@ -79,7 +80,8 @@ class PrefixTree:
 
     def children(self, key: int) -> list[int]:
         """The keys of a node's children."""
-        return self.map.column("key")[self.map.column("parent_row") == self._rows(key)].tolist()
+        below = (self.map.column("parent_row") == self._rows(key)) & (self.map.column("depth") > 0)
+        return self.map.column("key")[below].tolist()
 
     def path(self, key: int) -> list[int]:
         """The keys from the root down to a node, both included."""
@@ -99,12 +101,12 @@ class PrefixTree:
         return [line[-depth - 1 :] for line, depth in zip(lines, depths[leaves].tolist(), strict=True)]
 
     def lineage(self, keys: Any) -> tuple[Tensor, Tensor]:
-        """Keys and tokens of the nodes' ancestors, ``[n, deepest + 1]``. Shorter lines repeat their root at the left."""
-        levels = [self._rows(keys)]
-        up = self.map.column("parent_row")
-        for _ in range(int(self.map.column("depth")[levels[0]].max())):
-            levels.append(up.take(levels[-1]))
-        rows = torch.stack(levels[::-1], 1)
+        """Keys and tokens of the nodes' ancestors, ``[n, deepest + 1]``. Shorter lines repeat their root."""
+        last = self._rows(keys)
+        rows = last[:, None].repeat(1, int(self.map.column("depth")[last].max()) + 1)
+        levels, up = as_array(rows).T, as_array(self.map.column("parent_row"))
+        for level in range(len(levels) - 1, 0, -1):
+            levels[level - 1] = up[levels[level]]
         return self.map.column("key").take(rows), self.map.column("token").take(rows)
 
     def _write(
@@ -131,6 +133,6 @@ class PrefixTree:
     def _rows(self, keys: Any) -> Tensor:
         query = self._query(keys)
         rows = self.map.rows(query)
-        if rows.numel() and rows.min() < 0:
+        if rows.numel() and as_array(rows).min() < 0:
             raise KeyError(f"No node has the key {int(query['key'][rows < 0][0])}.")
         return rows

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from beamviz.record.entries import ENTRY, RULED_OUT, End, Fate, Frontier, is_real
 from beamviz.strategies.protocol import Outcome, Plan, Turn, draw, mark_ended, padded
+from beamviz.strategies.topk import chunking_pays, top_totals
 
 
 def best_reachable(plan: Plan, total: float, depth: int) -> np.float32:
@@ -38,18 +39,9 @@ class BeamSearch:
         return Frontier(rows, np.concatenate([finished, empty])[: self.plan.width])
 
     def select(self, turn: Turn) -> dict[str, Tensor]:
-        """See `Strategy`. Every top-k here has the same input as in `generate`, so ties fall the same way."""
-        plan = self.plan
-        totals = (self._offers(turn) + turn.sums[:, None]).view(1, -1)  # [1, beams * vocab]
-        count = min(plan.per_beam * plan.width, totals.shape[1])
-        if plan.do_sample and self.cap is None:
-            flat = draw(totals, count, turn.generator)
-            sums, order = totals.gather(1, flat).sort(descending=True)
-            flat = flat.gather(1, order)
-        else:
-            sums, flat = totals.topk(count)
-        picks = turn.pick(flat[0], sums[0])
-
+        """See `Strategy`. The top-k calls have the same inputs as in `generate`, so ties fall the same way."""
+        plan, count = self.plan, min(self.plan.per_beam * self.plan.width, turn.scores.numel())
+        picks = self._candidates(turn, count)
         ended = picks["end"] > 0
         running = picks["score"] + ended * RULED_OUT
         eligible = ended & (torch.arange(count, device=ended.device) < plan.width)
@@ -75,6 +67,18 @@ class BeamSearch:
         pool["final"] = picks["pool_scores"]
         frontier = Frontier(rows, pool)
         return Outcome(entries, frontier, self._stop_reason(frontier, turn.depth), not self.plan.do_sample)
+
+    def _candidates(self, turn: Turn, count: int) -> dict[str, Tensor]:
+        offers, draws = self._offers(turn), self.plan.do_sample and self.cap is None
+        if not draws and not turn.exact_ties and chunking_pays(offers, count + 1):
+            # Without ties there is only one answer, so a quicker way to it will do.
+            sums, flat = top_totals(offers, turn.sums, count + 1)
+            return turn.pick(flat[:-1], sums[:-1]) | {"tied": (sums[1:] == sums[:-1]).any()}
+        totals = (offers + turn.sums[:, None]).view(1, -1)  # [1, beams * vocab]
+        flat = draw(totals, count, turn.generator) if draws else totals.topk(count).indices
+        if draws and self.plan.sorts_draws:
+            flat = flat.gather(1, totals.gather(1, flat).sort(descending=True).indices)
+        return turn.pick(flat[0], totals[0, flat[0]])
 
     def _offers(self, turn: Turn) -> Tensor:
         if self.cap is None or self.cap >= turn.scores.shape[1]:

@@ -25,6 +25,7 @@ class Plan:
     eos: tuple[int, ...]
     pad: int | None
     prompt: tuple[int, ...]
+    sorts_draws: bool = True
 
     @property
     def per_beam(self) -> int:
@@ -59,6 +60,8 @@ class Turn:
         Runs the rules on other log-probabilities.
     generator
         The search's own source of randomness.
+    exact_ties
+        Set when `select` is called again because its first answer held a true ``tied``.
     """
 
     frontier: Frontier
@@ -71,6 +74,7 @@ class Turn:
     ends: Callable[[Tensor, Tensor], Tensor]
     rescore: Callable[[Tensor], Tensor]
     generator: torch.Generator
+    exact_ties: bool = False
 
     def pick(self, flat: Tensor, totals: Tensor) -> dict[str, Tensor]:
         """Candidates from their indices in the flattened ``[n, vocab]`` table and their running sums."""

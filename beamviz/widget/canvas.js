@@ -59,16 +59,41 @@ function listenToKeys(model, root) {
   const onClick = (event) => {
     if (event.detail && event.target.closest?.("button, .bv-plot")) root.focus({ preventScroll: true });
   };
-  root.addEventListener("keydown", onKey);
+  root.addEventListener("keydown", onKey, true); // capturing, since text fields stop their keys from bubbling
   root.addEventListener("click", onClick);
   return () => {
-    root.removeEventListener("keydown", onKey);
+    root.removeEventListener("keydown", onKey, true);
     root.removeEventListener("click", onClick);
   };
 }
 
+// Plotly's own click event reports the last point hovered, which after a quick move is the wrong one.
+function targetAt({ data, layout }, x, y) {
+  const { width, height, margin } = layout;
+  const share = (value, [low, high]) => (value - low) / (high - low);
+  let best = { distance: layout.hoverdistance, target: "" };
+  for (const trace of data.filter(({ customdata }) => customdata)) {
+    const [xaxis, yaxis] = ["xaxis", "yaxis"].map((axis) => layout[axis + (trace[axis]?.slice(1) ?? "")]);
+    const [bottom, top] = yaxis.domain.map((at) => height - margin.b - at * (height - margin.t - margin.b));
+    if (y < top || y > bottom) continue;
+    trace.customdata.forEach((target, i) => {
+      const dx = margin.l + share(trace.x[i], xaxis.range) * (width - margin.l - margin.r) - x;
+      const distance = Math.hypot(dx, bottom + share(trace.y[i], yaxis.range) * (top - bottom) - y);
+      if (distance < best.distance) best = { distance, target };
+    });
+  }
+  return best.target;
+}
+
 function listenToPlot(model, plot) {
-  plot.on("plotly_click", ({ points }) => model.send({ type: "click", target: points[0].customdata ?? "" }));
+  plot.addEventListener("pointerdown", (down) => {
+    const onUp = (up) => {
+      if (down.button || Math.hypot(up.clientX - down.clientX, up.clientY - down.clientY) > 5) return;
+      const { left, top } = plot.getBoundingClientRect();
+      model.send({ type: "click", target: targetAt(plot, up.clientX - left, up.clientY - top) });
+    };
+    document.addEventListener("pointerup", onUp, { once: true });
+  });
   plot.on("plotly_relayout", () => {
     const { xaxis, yaxis } = plot.layout;
     model.send({ type: "pan", first: Math.round(xaxis.range[0] + 0.5), row: Math.round(yaxis.range[1] + 0.6) });

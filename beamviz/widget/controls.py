@@ -50,10 +50,10 @@ def set_shown(widget: w.DOMWidget, shown: Any) -> None:
 
 
 def set_range(slider: w.IntSlider, value: int, highest: int) -> None:
-    """Move a slider and its end in one message."""
-    with slider.hold_sync():
-        slider.max, slider.disabled = max(1, highest), not highest
-        slider.value = value
+    """Move a slider and its end, one at a time: given both at once, the browser may clip the value and send it back."""
+    slider.max = max(slider.max, highest)
+    slider.value = value
+    slider.max, slider.disabled = max(1, highest), not highest
 
 
 class Transport:

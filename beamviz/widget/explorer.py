@@ -35,7 +35,7 @@ class Explorer(w.VBox):
         self._canvas, self._still = Canvas(self._on_event), Still()
         self._transport, self._form = Transport(desk, self._act), Form(desk, self._act)
         self._fork = ForkTool(desk, self._act, self._say)
-        self._tools = {
+        self._tools: dict[str, WhyNotTool | ForkTool | Form | ShareTool] = {
             "Why not?": WhyNotTool(desk, self._act, self._say),
             "Fork": self._fork,
             "Settings": self._form,
@@ -82,10 +82,10 @@ class Explorer(w.VBox):
             self._acting = True
             try:
                 problem = self._attempt(action)
+                with self.search._engine.lock:
+                    problem = self._attempt(self._redraw) or problem
                 if problem or not quiet:
                     self._error.value = panels.block("bv-error", problem)
-                with self.search._engine.lock:
-                    self._redraw()
             finally:
                 self._acting = False
 

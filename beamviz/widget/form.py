@@ -7,7 +7,7 @@ import ipywidgets as w
 from beamviz.figures.listing import settings_table
 from beamviz.record.record import Record
 from beamviz.record.settings import STRATEGIES
-from beamviz.widget.controls import Act, button, row, set_shown, styled, text_field
+from beamviz.widget.controls import Act, button, row, styled, text_field
 from beamviz.widget.desk import Desk
 
 #: Setting -> (its label, the value that means "off").
@@ -33,7 +33,8 @@ class Form:
         self._record: Record | None = None
         self._filled: dict[str, Any] = {}
         self.prompt = styled(w.Textarea(rows=1, continuous_update=False, placeholder="prompt"), "bv-grow")
-        self.audio = w.Audio(format="wav", autoplay=False, loop=False)
+        clip = desk.record.prompt.audio
+        players = [w.Audio(value=clip, format="wav", autoplay=False, loop=False)] if clip else []
         fields = {name: _number_field(label, off) for name, (label, off) in _NUMBERS.items()}
         self.fields = fields = fields | {
             "early_stopping": w.Dropdown(
@@ -46,7 +47,7 @@ class Form:
         self._table = w.HTML()
         restart = "Start over with these; the present search stays as a branch"
         self.top = row(
-            self.audio,
+            *players,
             self.prompt,
             fields["num_beams"],
             fields["max_new_tokens"],
@@ -130,8 +131,6 @@ class Form:
         self.prompt.rows = min(3, 1 + len(self.prompt.value) // 100)
         self.prompt.disabled = prompt.kind == "audio" or not engine.has_model
         self._filled = values | {"prompt": self.prompt.value}
-        self.audio.value = prompt.audio or b""
-        set_shown(self.audio, prompt.audio)
         self._table.value = settings_table(record)
 
     def _changes(self) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The widget's text: what is said above, beside and under the tree."""
 
 import math
-import os
 from html import escape
 
 from beamviz.analysis.narrate import count, percent, step_sentence
@@ -9,6 +8,7 @@ from beamviz.api import Comparison
 from beamviz.figures.hover import explain_cell
 from beamviz.figures.layout import Layout
 from beamviz.figures.listing import hypothesis_list, text_html, tokens_html
+from beamviz.figures.text import shared_start
 from beamviz.record.entries import RULED_OUT
 from beamviz.record.record import Record
 from beamviz.record.step import NextToken
@@ -26,7 +26,8 @@ def header(record: Record) -> str:
     """The model, where it runs and by which path, and the notices."""
     run = record.execution
     facts = escape(f"{run.device} · {run.dtype} · {run.path.replace('_', '-')} path")
-    line = f'<b>{text_html(visible(run.model), "bv-words")}</b> <span class="bv-facts" title="{escape(run.reason)}">{facts}</span>'
+    name = text_html(visible(run.model), "bv-words")
+    line = f'<b>{name}</b> <span class="bv-facts" title="{escape(run.reason)}">{facts}</span>'
     return line + "".join(block("bv-notice", notice) for notice in record.notices)
 
 
@@ -40,15 +41,15 @@ def texts(record: Record, fold: bool) -> tuple[str, str, bool]:
     beams, results = record.beams(record.position), record.results(record.position)
     done = record.stop_reason(record.position) is not None
     leading = results if done and results else beams
-    trunk = tuple(os.path.commonprefix([entry.tokens[:-1] for entry in leading]))  # type: ignore[arg-type]
-    while trunk and any(record.vocabulary.continues_character(entry.tokens[len(trunk)]) for entry in leading):
-        trunk = trunk[:-1]
+    shared = shared_start(record, [entry.tokens for entry in leading])
+    trunk = leading[0].tokens[:shared] if len(leading) > 1 else ()
     foldable = len(trunk) >= FOLD_FROM
     skip = len(trunk) * (fold and foldable)
     folded = ""
     if skip:
         who = "results" if leading is results else "live beams"
-        folded = f'<div class="bv-trunk"><span class="bv-facts">All {who} share {count(skip, "token")}:</span> {tokens_html(record, trunk)}</div>'
+        caption = f'<span class="bv-facts">All {who} share {count(skip, "token")}:</span>'
+        folded = f'<div class="bv-trunk">{caption} {tokens_html(record, trunk)}</div>'
     live = _heading("Still live at the stop" if done else "Live beams") + hypothesis_list(
         record, beams, skip * (leading is beams)
     )

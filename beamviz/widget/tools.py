@@ -77,7 +77,7 @@ class ForkTool:
             "Mark with ≈ the beams in nearly the same state as a better one",
         )
         hint = w.HTML(
-            '<span class="bv-facts">Click any box to continue from it or to ban its token. Words usually start with a space.</span>'
+            '<span class="bv-facts">Click a box to continue from it or ban it. Words start with a space.</span>'
         )
         self.widget = w.VBox([row(self.text, typed, alike), hint, self.report])
 

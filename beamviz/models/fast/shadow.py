@@ -27,7 +27,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """Attention that never copies shared key heads. T5's position bias arrives inside `mask`."""
     attend = torch.nn.functional.scaled_dot_product_attention
-    _, heads, length, _ = query.shape
+    heads, length = query.shape[1:3]
     groups = heads // key.shape[1]
     if mask is None:  # a prompt, or cross-attention
         causal = length > 1 and getattr(module, "is_causal", False)

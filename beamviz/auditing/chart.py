@@ -1,0 +1,53 @@
+"""An audit's summary as a Plotly figure."""
+
+from typing import Any
+
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from beamviz.auditing.summary import ALL_VERDICTS
+from beamviz.figures import style
+
+_COLOURS = (style.GREEN, style.ORANGE, style.BLUE, style.RED, style.GREY, style.PINK)
+_PATTERNS = ("", "/", "", "x", ".", "-")
+_AGAINST_WIDTH = {
+    "mean_score": "Mean score",
+    "mean_length": "Mean output length",
+    "lost_better_outputs": "Lost better outputs",
+}
+
+
+def audit_figure(summary: dict[str, Any]) -> go.Figure:
+    """Verdicts, falls and bans; and, given several widths, what widening changes."""
+    widths = summary["widths"]
+    names, widest, several = list(map(str, widths)), widths[max(widths)], len(widths) > 1
+    titles = [
+        "Verdicts",
+        f"Where references fall (width {max(widths)})",
+        "Rules that ban them",
+        *_AGAINST_WIDTH.values(),
+    ]
+    figure = make_subplots(
+        1 + several, 3, subplot_titles=titles[: 3 + 3 * several], vertical_spacing=0.2, horizontal_spacing=0.08
+    )
+    for verdict, colour, pattern in zip(ALL_VERDICTS, _COLOURS, _PATTERNS, strict=True):
+        shares = [found["verdicts"][verdict] / summary["rows"] for found in widths.values()]
+        if any(shares):
+            marker = {"color": style.rgba(colour), "pattern": {"shape": pattern, "fillmode": "overlay"}}
+            figure.add_bar(x=names, y=shares, name=verdict, marker=marker, row=1, col=1)
+    figure.update_xaxes(title="num_beams", type="category", row=1, col=1).update_yaxes(tickformat=".0%", row=1, col=1)
+    plain = {"showlegend": False, "marker_color": style.rgba(style.BLUE), "name": ""}
+    falls, bans = widest["pruned_at_step"], widest["banned_by"] or {"none": 0}
+    figure.add_bar(x=list(falls), y=list(falls.values()), row=1, col=2, **plain).update_xaxes(
+        title="step", row=1, col=2
+    )
+    figure.add_bar(x=list(map(style.escape, bans)), y=list(bans.values()), row=1, col=3, **plain)
+    figure.update_yaxes(range=[0, max(1, *bans.values()) * 1.05], row=1, col=3)
+    for column, name in enumerate(_AGAINST_WIDTH if several else (), 1):
+        figure.add_scatter(x=names, y=[found[name] for found in widths.values()], row=2, col=column, **plain)
+        figure.update_xaxes(title="num_beams", type="category", row=2, col=column)
+    figure.update_annotations(font_size=13)
+    legend = {"orientation": "h", "y": 1.1, "yanchor": "bottom", "traceorder": "normal"}
+    return figure.update_layout(
+        barmode="stack", template="plotly_white", height=340 + 240 * several, legend=legend, margin={"l": 50, "r": 20}
+    )

@@ -1,0 +1,98 @@
+"""Read two named columns from a table of separated values, as people and spreadsheets save one."""
+
+import csv
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+_SEPARATORS = ",\t;|"
+_HEADER_WITHIN = 50  # lines
+
+
+def find_columns(names: Sequence[Any], wanted: tuple[str, str], where: str) -> tuple[int, int] | None:
+    """The places of the wanted columns, whatever their case and padding; None if either is missing."""
+    folded = [_fold(name) for name in names]
+    if not all(_fold(name) in folded for name in wanted):
+        return None
+    for name in wanted:
+        if folded.count(_fold(name)) > 1:
+            raise ValueError(f"{where} has {folded.count(_fold(name))} columns named {name!r}; rename all but one.")
+    return folded.index(_fold(wanted[0])), folded.index(_fold(wanted[1]))
+
+
+def missing_columns(wanted: tuple[str, str], where: str, found: str) -> ValueError:
+    """The error for a table without the wanted columns."""
+    return ValueError(
+        f"{where} has no columns named {wanted[0]!r} and {wanted[1]!r}; {found}. "
+        "Name yours with source= and reference= (--source and --reference)."
+    )
+
+
+def read_delimited(
+    lines: Iterator[str], wanted: tuple[str, str], where: str
+) -> Iterator[tuple[int, str, str, str | None]]:
+    """(line number, source, reference, problem) for each row that is not empty."""
+    numbered = enumerate(lines, 1)
+    header, dialect, places = _find_header(numbered, wanted, where)
+    width = max(place for place, name in enumerate(header) if name.strip()) + 1
+    for number, fields, problem in _records(numbered, dialect, width):
+        if not any(field.strip() for field in fields) or list(map(_fold, fields)) == list(map(_fold, header)):
+            continue
+        if problem is None and any(field.strip() for field in fields[width:]):
+            problem = f"it has {len(fields)} fields and the header {width}; is a {dialect['delimiter']!r} unquoted?"
+        source, reference = (fields[place] if place < len(fields) else "" for place in places)
+        yield number, source, reference, problem
+
+
+def _fold(name: Any) -> str:
+    return " ".join(str(name).replace("_", " ").split()).casefold()
+
+
+def _find_header(
+    numbered: Iterator[tuple[int, str]], wanted: tuple[str, str], where: str
+) -> tuple[list[str], dict[str, Any], tuple[int, int]]:
+    """The first line that names both columns, which also settles the separator."""
+    first = None
+    for _, line in islice(numbered, _HEADER_WITHIN):
+        first = first or line.strip()
+        for separator in _SEPARATORS:
+            for quote in "\"'":
+                dialect: dict[str, Any] = {
+                    "delimiter": separator,
+                    "quotechar": quote,
+                    "skipinitialspace": f"{separator} " in line,
+                }
+                names = next(csv.reader([line[:100_000]], **dialect), [])
+                if places := find_columns(names, wanted, where):
+                    return names, dialect, places
+    raise missing_columns(wanted, where, f"it starts with {first[:80]!r}" if first else "it is empty")
+
+
+def _records(
+    numbered: Iterator[tuple[int, str]], dialect: dict[str, Any], width: int
+) -> Iterator[tuple[int, list[str], str | None]]:
+    """Parsed records. One with broken quoting costs only its first line: the lines that it swallowed are read again."""
+    again: deque[tuple[int, str]] = deque()
+    taken: list[tuple[int, str]] = []
+
+    def feed() -> Iterator[str]:
+        while entry := again.popleft() if again else next(numbered, None):
+            taken.append(entry)
+            yield entry[1]
+
+    while True:
+        taken.clear()
+        try:
+            fields = next(csv.reader(feed(), strict=True, **dialect), None)
+            problem = "a quote is left open" if len(taken) > 1 and fields and len(fields) < width else None
+        except csv.Error as error:
+            fields, problem = [], f"its quotes do not pair up ({error})"
+        if fields is None:
+            return
+        if problem:
+            again.extendleft(reversed(taken[1:]))
+            fields = taken[0][1].rstrip("\n").split(dialect["delimiter"])
+            if dialect["delimiter"] == "\t" and len(fields) == width:  # tab-separated text seldom escapes its quotes
+                problem = None
+        yield taken[0][0], fields, problem

@@ -1,0 +1,117 @@
+"""Sources and references from a file, two files, a DataFrame or a list, one row at a time."""
+
+import json
+import os
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from beamviz.auditing.delimited import find_columns, missing_columns, read_delimited
+from beamviz.auditing.textfiles import read_lines
+
+Raw = tuple[int | None, Any, Any, str | None]  # line number, source, reference, problem
+
+
+@dataclass(frozen=True)
+class Row:
+    """One input. Source and reference are texts or lists of ids; `problem` says why it cannot be run."""
+
+    index: int
+    source: Any
+    reference: Any
+    problem: str | None
+
+
+def read_rows(rows: Any, columns: tuple[str, str], encoding: str | None) -> Iterator[Row]:
+    """The rows. A fault of the whole input raises `ValueError`; that of one row is noted in it."""
+    for index, (line, source, reference, problem) in enumerate(_raw(rows, columns, encoding)):
+        source, reference = _clean(source), _clean(reference)
+        for name, value in zip(("source", "reference"), (source, reference), strict=True):
+            problem = problem or (None if value else f"its {name} is missing, or is neither text nor token ids")
+        where = f"Row {index}" if line is None else f"Line {line}"
+        yield Row(index, source, reference, problem and f"{where}: {problem}.")
+
+
+def _clean(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple) and all(type(token) is int for token in value):
+        return list(value)
+    if isinstance(value, str | os.PathLike) or (type(value) in (int, float) and value == value):
+        text = str(value).encode(errors="replace").decode()  # JSON can hold half a surrogate pair
+        return unicodedata.normalize("NFC", text).strip()
+    return ""
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _raw(rows: Any, columns: tuple[str, str], encoding: str | None) -> Iterator[Raw]:
+    if _is_path(rows):
+        return _from_file(Path(rows).expanduser(), columns, encoding)
+    if isinstance(rows, list | tuple) and len(rows) == 2 and all(map(_is_path, rows)):
+        return _from_parallel(Path(rows[0]).expanduser(), Path(rows[1]).expanduser(), encoding)
+    if isinstance(rows, pd.DataFrame):
+        places = find_columns(list(rows.columns), columns, "The DataFrame")
+        if places is None:
+            raise missing_columns(columns, "The DataFrame", f"its columns are {list(rows.columns)}")
+        pairs = rows.dropna(how="all").iloc[:, list(places)].itertuples(index=False)
+        return ((None, source, reference, None) for source, reference in pairs)
+    if isinstance(rows, Iterable) and not isinstance(rows, Mapping | bytes):
+        return (_from_item(None, item, columns) for item in rows)
+    raise TypeError(f"rows must be a path, two paths, a DataFrame or a list of pairs, not {type(rows).__name__}.")
+
+
+def _from_item(line: int | None, item: Any, columns: tuple[str, str]) -> Raw:
+    if isinstance(item, Mapping):
+        if places := find_columns(list(item), columns, "A row"):
+            values = list(item.values())
+            return line, values[places[0]], values[places[1]], None
+        return line, "", "", f"it has {list(item)}, not {columns[0]!r} and {columns[1]!r}"
+    if isinstance(item, list | tuple) and len(item) == 2:
+        return line, item[0], item[1], None
+    return line, "", "", "it is not a pair of source and reference"
+
+
+def _from_file(path: Path, columns: tuple[str, str], encoding: str | None) -> Iterator[Raw]:
+    lines = read_lines(path, encoding)
+    head = list(islice(lines, 5))
+    lines = chain(head, lines)
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or "".join(head).lstrip().startswith('{"'):
+        return _from_json_lines(lines, columns, path)
+    return read_delimited(lines, columns, str(path))
+
+
+def _from_json_lines(lines: Iterator[str], columns: tuple[str, str], path: Path) -> Iterator[Raw]:
+    usable, first_problem = False, "it is empty"
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            raw = _from_item(number, json.loads(line), columns)
+        except (ValueError, RecursionError) as error:
+            raw = number, "", "", f"it is not one JSON object ({error})"
+        if raw[3] and first_problem == "it is empty":
+            first_problem = f"on line {number}, {raw[3]}"
+        usable = usable or raw[3] is None
+        yield raw
+    if not usable:
+        raise missing_columns(columns, f"{path}, read as JSON Lines (one object per line),", first_problem)
+
+
+def _from_parallel(sources: Path, references: Path, encoding: str | None) -> Iterator[Raw]:
+    pairs = zip_longest(read_lines(sources, encoding), read_lines(references, encoding))
+    for number, (source, reference) in enumerate(pairs, 1):
+        if not (source or "").strip() and not (reference or "").strip():
+            continue
+        if source is None or reference is None:
+            short, long = (sources, references) if source is None else (references, sources)
+            raise ValueError(
+                f"{long} has text on line {number}, but {short} ends before it; they must match line by line."
+            )
+        yield number, source, reference, None

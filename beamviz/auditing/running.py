@@ -1,0 +1,163 @@
+"""`audit`: hand out the rows, and write each result as it comes."""
+
+import os
+import shutil
+import tempfile
+import warnings
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import astuple
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from beamviz.api import NoticeWarning
+from beamviz.auditing.job import Job
+from beamviz.auditing.journal import Journal
+from beamviz.auditing.ranks import Team, team
+from beamviz.auditing.result import Audit
+from beamviz.auditing.rows import Row, read_rows
+from beamviz.models.loading import LOAD_OPTIONS, load_subject
+from beamviz.models.options import check_names, resolve
+from beamviz.record.settings import check_values
+
+_ROWS_PER_RANK = 4  # per round; ranks wait for each other after a round, and longer rounds even out their loads
+
+
+def audit(
+    model: Any,
+    rows: Any,
+    *,
+    prefix: str = "",
+    out: str | os.PathLike[str] | None = None,
+    source: str = "source",
+    reference: str = "reference",
+    encoding: str | None = None,
+    complete: bool | None = None,
+    tokenizer: Any = None,
+    device: Any = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Audit | None:
+    """Search every source and ask why not its reference, to tell search errors from model errors.
+
+    Under ``torchrun``, every rank calls this with the same arguments. Rank 0 alone reads and writes files and gets
+    the result; the others get None.
+
+    Parameters
+    ----------
+    model, tokenizer, device
+        As for `Search`.
+    rows
+        A CSV, TSV or JSON Lines file; two parallel text files, as a pair of paths; a DataFrame; or a list of pairs.
+    prefix
+        Put before every source.
+    out
+        A JSON Lines journal, written as the audit goes. If it exists, the audit resumes from it. By default, a
+        temporary file.
+    source, reference
+        The names of the columns.
+    encoding
+        The files' encoding, where it cannot be told.
+    complete
+        As for `Search.why_not`.
+    progress
+        Whether to show a bar.
+    **settings
+        As for `Search`; ``num_beams`` may be a list of widths.
+    """
+    options = {name: settings.pop(name) for name in LOAD_OPTIONS if name in settings}
+    widths = _read_widths(settings.pop("num_beams", None))
+    check_names(settings)
+    check_values(settings)
+    if out is not None and Path(out).suffix.lower() in (".csv", ".tsv", ".xlsx"):
+        raise ValueError(f"The journal {out} is JSON Lines; name it .jsonl, and write CSV with to_csv (--csv).")
+    rows = list(rows) if isinstance(rows, Iterator) else rows  # they are read twice
+
+    with team() as ranks, ExitStack() as stack:
+        # Reading all rows once finds a fault of the file now, instead of hours into the run.
+        total = _led(ranks, lambda: _count(read_rows(rows, (source, reference), encoding)))
+        if device is None and isinstance(model, str | os.PathLike) and "device_map" not in options:
+            device = ranks.device()
+        subject = load_subject(model, tokenizer, device, **options)
+        effective = resolve(subject, settings | ({"num_beams": widths[0]} if widths else {}))
+        if "seed" in effective and effective["seed"].origin == "beamviz":  # resuming needs a seed that stays
+            settings["seed"] = 0
+        job = Job(subject, prefix, widths or (effective.value("num_beams"),), complete, settings)
+        notices = job.check()
+        if ranks.rank:
+            _work(ranks, job, None, iter(()), _led(ranks, int), total, False)
+            return None
+        for notice in notices:
+            warnings.warn(notice, NoticeWarning, stacklevel=2)
+        journal = _temporary_journal() if out is None else Journal(Path(out).expanduser().absolute())
+        pending = read_rows(rows, (source, reference), encoding)
+
+        def resume() -> int:
+            stack.enter_context(journal.writing(job.describe()))
+            return _skip_finished(journal, pending)
+
+        _work(ranks, job, journal, pending, _led(ranks, resume), total, progress)
+        return Audit(job, journal)
+
+
+def _read_widths(value: Any) -> tuple[int, ...]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    widths = [] if value is None else list(value) if isinstance(value, list | tuple | range) else [value]
+    if value is not None and (not widths or None in widths):
+        raise ValueError("num_beams must be a width or a list of widths.")
+    return tuple(sorted({check_values({"num_beams": width})["num_beams"] for width in widths}))
+
+
+def _count(rows: Iterator[Row]) -> int:
+    total = sum(1 for _ in rows)
+    if not total:
+        raise ValueError("There are no rows to audit.")
+    return total
+
+
+def _led(ranks: Team, action: Any) -> Any:
+    """Run an action on rank 0, and give every rank its result or its error."""
+    try:
+        message = {"result": action()} if ranks.rank == 0 else None
+    except (ValueError, TypeError, OSError) as error:
+        ranks.exchange({"error": str(error)})
+        raise
+    answer = ranks.exchange(message)[0]
+    if "error" in answer:
+        raise ValueError(answer["error"])
+    return answer["result"]
+
+
+def _temporary_journal() -> Journal:
+    folder = tempfile.mkdtemp(prefix="beamviz-")
+    journal = Journal(Path(folder) / "audit.jsonl")
+    weakref.finalize(journal, shutil.rmtree, folder, ignore_errors=True)
+    return journal
+
+
+def _skip_finished(journal: Journal, pending: Iterator[Row]) -> int:
+    done = 0
+    for done, entry in enumerate(journal.entries(), 1):
+        row = next(pending, None)
+        if row is None or (row.source, row.reference) != (entry["source"], entry["reference"]):
+            raise ValueError(
+                f"{journal.path} holds another audit: its row {done - 1} differs from the input's. Choose another path."
+            )
+    return done
+
+
+def _work(
+    ranks: Team, job: Job, journal: Journal | None, pending: Iterator[Row], done: int, total: int, progress: bool
+) -> None:
+    per_round = 1 if ranks.size == 1 else _ROWS_PER_RANK * ranks.size
+    with tqdm(total=total, initial=done, unit="row", disable=not progress) as bar:
+        while batch := _led(ranks, lambda: [astuple(row) for row in islice(pending, per_round)]):
+            shares = ranks.exchange([job.run(Row(*row)) for row in batch[ranks.rank :: ranks.size]])
+            if journal is not None:
+                for entry in sorted((entry for share in shares for entry in share), key=lambda entry: entry["row"]):
+                    journal.append(entry)
+            bar.update(len(batch))

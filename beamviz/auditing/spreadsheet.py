@@ -1,0 +1,26 @@
+"""CSV that a spreadsheet opens as text, in the right encoding, and without running any of it."""
+
+import csv
+import io
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from beamviz.record.atomic import replacing
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
+
+
+def write_csv(path: str | os.PathLike[str], columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Write rows atomically. A text that could be taken for a formula gets an apostrophe before it."""
+    with replacing(path) as file:
+        text = io.TextIOWrapper(file, "utf-8-sig", newline="")
+        writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)  # quoted, for spreadsheets that split at semicolons
+        writer.writerow(columns)
+        writer.writerows(map(_defused, row) for row in rows)
+        text.detach()
+
+
+def _defused(value: Any) -> Any:
+    risky = isinstance(value, str) and (value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r")))
+    return f"'{value}" if risky else value

@@ -1,0 +1,118 @@
+"""An audit in a few numbers, gathered in one pass over its rows."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from beamviz.analysis.narrate import count
+from beamviz.record.explanation import VERDICTS
+
+ALL_VERDICTS = (*VERDICTS, "error")
+_WORTH_WIDENING = 0.05
+_ERRORS_SHOWN = 3
+
+
+@dataclass
+class Tally:
+    """The rows at one width. `beaten` counts outputs that the reference, or the output of another width, outscores."""
+
+    verdicts: Counter[str] = field(default_factory=Counter)
+    falls: Counter[int] = field(default_factory=Counter)
+    rules: Counter[str] = field(default_factory=Counter)
+    outputs: int = 0
+    score: float = 0.0
+    length: int = 0
+    beaten: int = 0
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain data."""
+        return {
+            "verdicts": {verdict: self.verdicts[verdict] for verdict in ALL_VERDICTS},
+            "pruned_at_step": dict(sorted(self.falls.items())),
+            "banned_by": dict(self.rules.most_common()),
+            "mean_score": self.score / self.outputs if self.outputs else None,
+            "mean_length": self.length / self.outputs if self.outputs else None,
+            "lost_better_outputs": self.beaten,
+        }
+
+
+def summarise(entries: Iterable[dict[str, Any]], widths: Iterable[int]) -> dict[str, Any]:
+    """Counts and means for each width, the first errors, and the advice that follows."""
+    tallies = {width: Tally() for width in widths}
+    errors: list[str] = []
+    rows = 0
+    for entry in entries:
+        rows += 1
+        scored = [result for result in entry["results"] if result["output_score"] is not None]
+        for result in entry["results"]:
+            tally = tallies[result["num_beams"]]
+            tally.verdicts[result["verdict"]] += 1
+            if result["rank"] is not None:
+                tally.falls[result["step"]] += 1
+            if result["verdict"] == "banned":
+                tally.rules[result["rule"]] += 1
+        for result in scored:
+            tally = tallies[result["num_beams"]]
+            tally.outputs += 1
+            tally.score += result["output_score"]
+            tally.length += result["output_length"]
+            outscored = any(
+                o["output"] != result["output"] and o["output_score"] > result["output_score"] for o in scored
+            )
+            tally.beaten += outscored or result["verdict"] == "search_error"
+        if len(errors) < _ERRORS_SHOWN:
+            errors += [result["error"] for result in entry["results"] if result["error"]][:1]
+    by_width = {width: tally.as_dict() for width, tally in tallies.items()}
+    return {
+        "rows": rows,
+        "widths": by_width,
+        "first_errors": errors,
+        "advice": _advice(max(tallies), tallies[max(tallies)]),
+    }
+
+
+def _advice(width: int, tally: Tally) -> str:
+    verdicts = tally.verdicts
+    judged = verdicts.total() - verdicts["error"]
+    rows = count(judged, "row")
+    if not judged:
+        return "No row could be judged."
+    if verdicts["found"] == judged:
+        return f"At width {width} every reference is found."
+    advice = f"At width {width} the search loses a better reference in {verdicts['search_error']} of {rows}."
+    if verdicts["search_error"] >= _WORTH_WIDENING * judged:
+        advice += " A wider beam is worth trying."
+    if verdicts["model_error"] > verdicts["search_error"]:
+        advice += f" In {verdicts['model_error']} no width can help, as the model prefers its own: work on the model."
+    if tally.rules:
+        advice += f" Rules ban {verdicts['banned']}: look at {tally.rules.most_common(1)[0][0]} first."
+    return advice
+
+
+def as_text(summary: dict[str, Any]) -> str:
+    """The summary as a small table and a few lines."""
+    widths, rows = summary["widths"], summary["rows"]
+
+    def line(name: str, cells: Iterable[str]) -> str:
+        return f"{name:<20}" + "".join(f"{cell:>14}" for cell in cells)
+
+    lines = [line(count(rows, "row"), (f"width {width}" for width in widths))]
+    for verdict in ALL_VERDICTS:
+        counts = [found["verdicts"][verdict] for found in widths.values()]
+        if verdict != "error" or any(counts):
+            lines.append(line(verdict, (f"{n} ({n / rows:.1%})" for n in counts)))
+    for name, form in (("mean_score", ".3f"), ("mean_length", ".1f"), ("lost_better_outputs", "d")):
+        lines.append(
+            line(name.replace("_", " "), ("-" if f[name] is None else format(f[name], form) for f in widths.values()))
+        )
+    widest = widths[max(widths)]
+    if falls := Counter(widest["pruned_at_step"]).most_common(3):
+        lines.append(
+            f"At width {max(widths)}, references fall most often at "
+            + ", ".join(f"step {step} ({n})" for step, n in falls)
+            + "."
+        )
+    if widest["banned_by"]:
+        lines.append("Banned by " + ", ".join(f"{rule} ({n})" for rule, n in widest["banned_by"].items()) + ".")
+    return "\n".join([*lines, *summary["first_errors"], summary["advice"]])

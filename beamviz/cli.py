@@ -1,0 +1,259 @@
+"""The command line. Commands import what they need when they run, so that ``--help`` does not wait for torch."""
+
+import ast
+import json
+import os
+import shutil
+import sys
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from beamviz.record.vocabulary import visible
+
+if TYPE_CHECKING:
+    from beamviz.api import Search
+
+app = typer.Typer(
+    help="A debugger for decoding. Exit codes: 0 done; 1 no result, or some rows failed; 2 bad input; 130 interrupted.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Model = Annotated[str, typer.Argument(help="A hub name or a folder.")]
+Prompt = Annotated[str, typer.Argument(help="The prompt; with --audio, the path of a clip.")]
+Width = Annotated[int | None, typer.Option("--num-beams", "-b", help="The width; by default the model's, else 4.")]
+Limit = Annotated[int | None, typer.Option("--max-new-tokens", "-n", help="The most tokens to write.")]
+Pairs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", "-s", metavar="NAME=VALUE", help="Any other setting, such as length_penalty=0. May be repeated."
+    ),
+]
+Chat = Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's message, through the chat template.")]
+Audio = Annotated[bool, typer.Option("--audio", help="The prompt is the path of an audio file.")]
+Device = Annotated[str | None, typer.Option(help="Where the model runs; by default CUDA, else MPS, else the CPU.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def lab(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Option(help="Where to copy them; your changes there are kept.")] = Path(
+        "beamviz-notebooks"
+    ),
+) -> None:
+    """Open the bundled notebooks in JupyterLab. Other options are passed on to it."""
+    package = Path(__file__).parent
+    bundled = next(place for place in (package / "notebooks", package.parent / "notebooks") if place.is_dir())
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in bundled.iterdir():
+        if file.suffix in (".ipynb", ".flac") and not (folder / file.name).exists():
+            shutil.copyfile(file, folder / file.name)
+    os.chdir(folder)
+    sys.stdout.flush()
+    options = ["--ip=127.0.0.1", "--LabApp.default_url=/lab/tree/tour.ipynb", *context.args]
+    if "--ip" in (argument.split("=")[0] for argument in context.args):
+        del options[0]
+    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *options])
+
+
+@app.command()
+def run(
+    model: Model,
+    prompt: Prompt,
+    num_beams: Width = None,
+    max_new_tokens: Limit = None,
+    pairs: Pairs = None,
+    chat: Chat = False,
+    audio: Audio = False,
+    device: Device = None,
+    save: Annotated[Path | None, typer.Option(help="Also save the search, for beamviz.load and export.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Also write an offline page.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a search, and print its tree and results."""
+    _check_targets(save, html)
+    search = _search(
+        model, prompt, chat, audio, device, _settings(pairs, num_beams=num_beams, max_new_tokens=max_new_tokens)
+    )
+    _report(search.run(), as_json)
+    if save:
+        search.save(save)
+    if html:
+        search.to_html(html)
+    raise typer.Exit(0 if search.results else 1)
+
+
+@app.command("why-not")
+def why_not(
+    model: Model,
+    prompt: Prompt,
+    wanted: Annotated[str, typer.Argument(help="The text that you wanted, without the prompt.")],
+    num_beams: Width = None,
+    max_new_tokens: Limit = None,
+    pairs: Pairs = None,
+    complete: Annotated[
+        bool | None, typer.Option("--complete/--beginning", help="Whether it is a whole output.")
+    ] = None,
+    max_width: Annotated[
+        int | None, typer.Option(help="Find the smallest width that returns it, up to this one.")
+    ] = None,
+    chat: Chat = False,
+    audio: Audio = False,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Say why a search did or did not return a text. Any verdict exits with 0."""
+    search = _search(
+        model, prompt, chat, audio, device, _settings(pairs, num_beams=num_beams, max_new_tokens=max_new_tokens)
+    )
+    answer = search.why_not(wanted, complete=complete, max_width=max_width)
+    print(json.dumps(vars(answer)) if as_json else repr(answer))
+
+
+@app.command()
+def audit(
+    model: Model,
+    table: Annotated[Path, typer.Argument(help="CSV, TSV or JSON Lines; or a text file of sources.")],
+    references: Annotated[Path | None, typer.Argument(help="A text file of references, line by line.")] = None,
+    prefix: Annotated[str, typer.Option(help="Put before every source.")] = "",
+    widths: Annotated[str | None, typer.Option("--num-beams", "-b", help="A width, or several, as in 1,4,8.")] = None,
+    max_new_tokens: Limit = None,
+    pairs: Pairs = None,
+    out: Annotated[Path | None, typer.Option(help="A JSON Lines journal; run again with it to resume.")] = None,
+    csv: Annotated[Path | None, typer.Option(help="Also write the rows for a spreadsheet.")] = None,
+    source: Annotated[str, typer.Option(help="The name of the source column.")] = "source",
+    reference: Annotated[str, typer.Option(help="The name of the reference column.")] = "reference",
+    encoding: Annotated[str | None, typer.Option(help="The input's encoding, where it cannot be told.")] = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Judge every reference of a test set. Runs on several GPUs or machines under torchrun."""
+    if os.environ.get("RANK", "0") == "0":
+        _check_targets(out, csv, reading=(table, references))
+    if widths is not None and not all(part.strip().isdecimal() for part in widths.split(",")):
+        raise ValueError(f"--num-beams takes whole numbers, as in 1,4,8, not {widths!r}.")
+    settings = _settings(
+        pairs, num_beams=widths and [int(part) for part in widths.split(",")], max_new_tokens=max_new_tokens
+    )
+    from beamviz import auditing
+
+    rows = table if references is None else (table, references)
+    options: dict[str, Any] = {
+        "prefix": prefix,
+        "out": out,
+        "source": source,
+        "reference": reference,
+        "encoding": encoding,
+        "device": device,
+    }
+    result = auditing.audit(model, rows, **options | settings)
+    if result is None:  # not the first rank
+        return
+    print(json.dumps(result.summary) if as_json else "\n".join(map(visible, repr(result).split("\n"))))
+    if csv:
+        result.to_csv(csv)
+    raise typer.Exit(int(any(found["verdicts"]["error"] for found in result.summary["widths"].values())))
+
+
+@app.command()
+def export(
+    saved: Annotated[Path, typer.Argument(help="A saved search.")],
+    target: Annotated[
+        Path | None, typer.Argument(help="A .html page, .csv table or .svg picture; else it is printed.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Turn a saved search into a page, a table or a picture. Needs no model."""
+    if target is not None and target.suffix.lower() not in (".html", ".csv", ".svg"):
+        raise ValueError(f"Cannot tell what to write to {target}; end its name with .html, .csv or .svg.")
+    _check_targets(target, reading=(saved,))
+    from beamviz import api
+    from beamviz.auditing.spreadsheet import write_csv
+    from beamviz.figures import figure, svg
+    from beamviz.record.atomic import replacing
+
+    search = api.load(saved)
+    if target is None:
+        _report(search, as_json)
+        return
+    if target.suffix.lower() == ".html":
+        search.to_html(target)
+    elif target.suffix.lower() == ".csv":
+        table = search.to_dataframe().astype(object)
+        table[["key", "parent"]] = table[["key", "parent"]].map(
+            lambda key: f"0x{key % 2**64:016x}"
+        )  # too long for a cell's number
+        write_csv(target, list(table.columns), table.where(table.notna(), None).itertuples(index=False))
+    else:
+        with replacing(target) as file:
+            file.write(svg.to_svg(figure.build(search._record, figure.View())[0]).encode())
+    print(json.dumps({"written": str(target)}) if as_json else f"Wrote {visible(str(target))}")
+
+
+def _settings(pairs: list[str] | None, **named: Any) -> dict[str, Any]:
+    settings = {}
+    for pair in pairs or []:
+        name, equals, text = pair.partition("=")
+        if not (name and equals):
+            raise ValueError(f"--set takes NAME=VALUE, not {pair!r}.")
+        settings[name.strip().replace("-", "_")] = _value(text)
+    return settings | {name: value for name, value in named.items() if value is not None}
+
+
+def _value(text: str) -> Any:
+    """JSON or a Python literal; anything else is a text."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError):
+            continue
+    return text
+
+
+def _check_targets(*targets: Path | None, reading: tuple[Path | None, ...] = ()) -> None:
+    """Refuse, before any work, an output that cannot be written or that would replace an input or another output."""
+    taken = {path.resolve() for path in reading if path}
+    for target in filter(None, targets):
+        if target.is_dir() or not target.parent.is_dir():
+            raise ValueError(f"Cannot write {target}: give the path of a file in a folder that exists.")
+        if target.resolve() in taken:
+            raise ValueError(f"{target} is given twice, and would be overwritten.")
+        taken.add(target.resolve())
+
+
+def _search(model: str, prompt: str, chat: bool, audio: bool, device: str | None, settings: dict[str, Any]) -> "Search":
+    if chat and audio:
+        raise ValueError("--chat and --audio cannot be combined.")
+    from beamviz.api import Search
+
+    given = {"audio": prompt} if audio else {"prompt": [{"role": "user", "content": prompt}] if chat else prompt}
+    return Search(model, **given | {"device": device} | settings)
+
+
+def _report(search: "Search", as_json: bool) -> None:
+    from beamviz.figures.text import text_tree
+
+    results = [{name: value for name, value in vars(result).items() if name != "key"} for result in search.results]
+    facts = {"results": results, "steps": search.position, "stop_reason": search.stop_reason, "notices": search.notices}
+    print(json.dumps(facts | {"execution": vars(search.execution)}) if as_json else text_tree(search._record))
+
+
+def main() -> None:
+    """Run a command. A user's mistake ends in one line, not in a traceback."""
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.formatwarning = lambda message, *_, **__: f"beamviz: {visible(str(message))}\n"
+    try:
+        app(prog_name="beamviz")
+    except (ValueError, TypeError, OSError) as error:
+        print(f"beamviz: {visible(str(error))}", file=sys.stderr)
+        sys.exit(2)

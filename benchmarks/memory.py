@@ -1,0 +1,68 @@
+"""Cache size and peak memory, each in a new process: python -m benchmarks.memory"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+
+TOUR = Path(__file__).parent.parent / "notebooks" / "tour.ipynb"
+PEAK = """
+import resource, sys
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+"""
+
+
+def one(way: str, index: int) -> None:
+    """Run one workload one way, and print the bytes of its cache and the peak bytes of the process."""
+    from beamviz.models.compat import cache_in
+    from benchmarks.workloads import WORKLOADS, Contenders
+
+    load = WORKLOADS[index]
+    contenders = Contenders(load.model, "cpu", random_weights=False)
+    if way == "generate":
+        (cache,) = cache_in(contenders.generate(load, return_dict_in_generate=True)).values()
+    else:
+        cache = contenders.search(load)._engine.stepper.session.runner._model_cache
+    parts = [getattr(cache, name, None) for name in ("self_attention_cache", "cross_attention_cache")]
+    parts = [cache] if parts[0] is None else parts
+    print(json.dumps(str(load)))
+    print(
+        sum(
+            getattr(part, "nbytes", 0) or sum(layer.keys.nbytes + layer.values.nbytes for layer in part.layers)
+            for part in parts
+        )
+    )
+    exec(PEAK)
+
+
+def tour_peak() -> int:
+    """The peak resident bytes of a kernel that has run the whole tour."""
+    notebook = nbformat.read(TOUR, 4)
+    notebook.cells.append(nbformat.v4.new_code_cell(PEAK))
+    nbclient.execute(notebook, cwd=str(TOUR.parent))
+    return int(notebook.cells[-1].outputs[0].text)
+
+
+def main() -> None:
+    print(
+        "| Search; MB | generate's cache | beamviz's cache | Ratio | generate's peak | beamviz's peak |\n"
+        + "|---" * 6
+        + "|"
+    )
+    for index in (0, 1, 4, 5):
+        found = {}
+        for way in ("generate", "beamviz"):
+            command = [sys.executable, "-m", "benchmarks.memory", way, str(index)]
+            name, *found[way] = map(
+                json.loads, subprocess.run(command, capture_output=True, check=True).stdout.splitlines()
+            )
+        (theirs, their_peak), (ours, our_peak) = ([size / 1e6 for size in sizes] for sizes in found.values())
+        print(f"| {name} | {theirs:.0f} | {ours:.0f} | {ours / theirs:.2f} | {their_peak:,.0f} | {our_peak:,.0f} |")
+    print(f"\nThe tour's kernel peaks at {tour_peak() / 1e6:,.0f} MB.")
+
+
+if __name__ == "__main__":
+    one(sys.argv[1], int(sys.argv[2])) if len(sys.argv) > 1 else main()

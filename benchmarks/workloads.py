@@ -1,0 +1,141 @@
+"""The searches that are timed, and the three ways of running them."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers as tf
+
+import beamviz
+
+GPT2, SMOL, T5 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
+#: The same shapes, for machines where nothing downloads.
+RANDOM_CONFIGS = {
+    GPT2: lambda: tf.GPT2Config(initializer_range=0.05),
+    SMOL: lambda: tf.LlamaConfig(
+        vocab_size=49152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+        initializer_range=0.05,
+    ),
+    T5: lambda: tf.T5Config(decoder_start_token_id=0),
+}
+_TEXT = (
+    "The harbour town woke early. Boats left before sunrise, and the market opened as soon as the first of them came "
+    "back. Traders argued about prices, children ran between the stalls, and the keeper of the lighthouse wrote the "
+    "weather in a book that nobody else had ever read. In winter the road over the hills was closed, so the post came "
+    "by sea, when it came at all. "
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    prompt: int
+    beams: int
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.model.split('/')[1]}; {self.prompt} x {self.beams} x {self.tokens}"
+
+    @property
+    def settings(self) -> dict:
+        # EOS is held back, so that every contender does the same number of steps.
+        return {
+            "num_beams": self.beams,
+            "max_new_tokens": self.tokens,
+            "min_new_tokens": self.tokens,
+            "do_sample": False,
+        }
+
+
+WORKLOADS = [
+    Workload(GPT2, 16, 4, 32),
+    Workload(GPT2, 512, 8, 32),
+    Workload(GPT2, 16, 32, 64),
+    Workload(SMOL, 16, 4, 32),
+    Workload(SMOL, 512, 8, 32),
+    Workload(T5, 480, 8, 48),
+]
+
+
+class Contenders:
+    """One model, run by generate, beamviz and CTranslate2."""
+
+    def __init__(self, name: str, device: str, random_weights: bool) -> None:
+        self.name, self.device, self.tokenizer = name, device, None
+        auto = tf.AutoModelForSeq2SeqLM if name == T5 else tf.AutoModelForCausalLM
+        if random_weights:
+            torch.manual_seed(0)
+            model = auto.from_config(RANDOM_CONFIGS[name]())
+        else:
+            model, self.tokenizer = (
+                auto.from_pretrained(name, dtype=torch.float32),
+                tf.AutoTokenizer.from_pretrained(name),
+            )
+        self.model = model.to(device).eval()
+
+    def prompt(self, length: int) -> list[int]:
+        if self.tokenizer is None:
+            return torch.randint(5, 30_000, (length,), generator=torch.Generator().manual_seed(0)).tolist()
+        ids = self.tokenizer.encode("summarize: " * (self.name == T5) + _TEXT * 10, verbose=False)
+        return [*ids[: length - 1], ids[-1]] if self.name == T5 else ids[:length]
+
+    def generate(self, load: Workload, **more):
+        ids = torch.tensor([self.prompt(load.prompt)], device=self.device)
+        return self.model.generate(
+            ids, attention_mask=torch.ones_like(ids), num_return_sequences=load.beams, **load.settings, **more
+        )
+
+    def by_generate(self, load: Workload) -> list[tuple[int, ...]]:
+        return [tuple(row) for row in self.generate(load)[:, -load.tokens :].tolist()]
+
+    def search(self, load: Workload) -> beamviz.Search:
+        return beamviz.Search(self.model, self.prompt(load.prompt), **load.settings).run()
+
+    def by_beamviz(self, load: Workload) -> list[tuple[int, ...]]:
+        return [result.tokens for result in self.search(load).results]
+
+    def load_ctranslate2(self) -> bool:
+        """Convert and load the model, if CTranslate2 is installed and the weights are real."""
+        try:
+            import ctranslate2
+        except ImportError:
+            return False
+        if self.tokenizer is None:
+            return False
+        folder = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "beamviz-benchmarks" / self.name
+        if not (folder / "config.json").exists():
+            ctranslate2.converters.TransformersConverter(self.name).convert(
+                str(folder), quantization="float32", force=True
+            )
+        kind = ctranslate2.Translator if self.name == T5 else ctranslate2.Generator
+        self.peer = kind(str(folder), device=self.device, compute_type="float32", intra_threads=torch.get_num_threads())
+        return True
+
+    def by_ctranslate2(self, load: Workload) -> list[tuple[int, ...]]:
+        tokens = [self.tokenizer.convert_ids_to_tokens(self.prompt(load.prompt))]
+        width = {"beam_size": load.beams, "num_hypotheses": load.beams}
+        if self.name == T5:
+            (found,) = self.peer.translate_batch(
+                tokens, min_decoding_length=load.tokens, max_decoding_length=load.tokens, **width
+            )
+            return [tuple(self.tokenizer.convert_tokens_to_ids(row)) for row in found.hypotheses]
+        (found,) = self.peer.generate_batch(
+            tokens, min_length=load.tokens, max_length=load.tokens, include_prompt_in_result=False, **width
+        )
+        return [tuple(row) for row in found.sequences_ids]
+
+    def step_weights(self) -> list[torch.Tensor]:
+        """The matrices that every step must read."""
+        decoder = self.model.get_decoder() if self.name == T5 else self.model.base_model
+        once = ("embed", "wte", "wpe", "EncDecAttention.k", "EncDecAttention.v")
+        matrices = [
+            w for name, w in decoder.named_parameters() if w.ndim == 2 and not any(part in name for part in once)
+        ]
+        return [*matrices, self.model.get_output_embeddings().weight]

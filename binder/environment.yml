@@ -1,0 +1,7 @@
+name: beamviz
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - pytorch-cpu=2.13
+  - pip

@@ -1,0 +1,49 @@
+import functools
+import os
+
+import pytest
+from hypothesis import settings
+
+# Notebook kernels inherit these, so that a first download does not change their output.
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+pytest.register_assert_rewrite("tests.tiny")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    """Gives (model, tokenizer) by hub name, loaded by transformers alone and only once."""
+    import transformers as tf
+
+    @functools.cache
+    def load(name):
+        seq2seq = tf.AutoConfig.from_pretrained(name).is_encoder_decoder
+        auto = tf.AutoModelForSeq2SeqLM if seq2seq else tf.AutoModelForCausalLM
+        return auto.from_pretrained(name, dtype="float32"), tf.AutoTokenizer.from_pretrained(name)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def search_with(pretrained):
+    """Gives a Search on a pretrained model."""
+    from beamviz import Search
+
+    def make(name, prompt, **options):
+        model, tokenizer = pretrained(name)
+        return Search(model, prompt, tokenizer, **options)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from tests.lab import chromium, find_chromium
+
+    if find_chromium() is None:
+        reason = "no Chromium on the PATH or in BEAMVIZ_CHROMIUM"
+        (pytest.fail if os.environ.get("BEAMVIZ_REQUIRE_BROWSER") else pytest.skip)(reason)
+    with chromium() as launched:
+        yield launched

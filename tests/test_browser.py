@@ -1,0 +1,304 @@
+"""The widget in real JupyterLab, and the exported page, in Chromium."""
+
+import base64
+import json
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+import beamviz
+from tests import tiny
+from tests.lab import command, frames, jupyter_lab, settle, shut_down_kernel
+
+pytestmark = pytest.mark.browser
+expect.set_options(timeout=30_000)
+TABLE = "import beamviz\nfrom tests.tiny import *\nexplorer = beamviz.explore(on_table())\nexplorer"
+MARKUP = ["</s>", "<unk>", "<b>", "$x$", "%{x}", "&amp;", "a\nb", "</script><img src=x onerror=alert(1)>"]
+FALLING = "lambda ids: -torch.arange(8.0).expand(len(ids), 8) / 4"
+MARKUP_SEARCH = f"beamviz.Search({FALLING}, [7], {MARKUP!r}, num_beams=8, max_new_tokens=3)"
+
+
+@pytest.fixture(scope="module")
+def lab(browser, tmp_path_factory):
+    with jupyter_lab(tmp_path_factory.mktemp("lab")) as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser):
+    page, problems = browser.new_page(viewport={"width": 1500, "height": 1400}), []
+    page.on("pageerror", lambda error: problems.append(str(error)))
+    page.on(
+        "dialog", lambda dialog: dialog.accept() if dialog.type == "beforeunload" else problems.append(dialog.message)
+    )
+    yield page
+    shut_down_kernel(page)
+    page.close()
+    assert problems == []
+
+
+def press(page, name, within=None):
+    before = frames(page)
+    (within or page).get_by_role("button", name=name, exact=True).click()
+    wait_for_frame(page, before)
+
+
+def wait_for_frame(page, before):
+    page.wait_for_function(
+        "before => [...document.querySelectorAll('.bv-plot')].some((p, i) => p.dataset.frame != before[i])", arg=before
+    )
+    settle(page)
+
+
+def labels(scope):
+    """The drawn labels, column by column and top to bottom."""
+    found = scope.locator(".js-plotly-plot").first.evaluate(
+        """plot => [...plot.querySelectorAll('[class*=tracelabels] text')].map((text) => {
+            const { x, y } = text.getBoundingClientRect();
+            return [Math.round(x / 10), y, text.textContent];
+        })"""
+    )
+    return [[label for x, _, label in sorted(found) if x == column] for column in sorted({x for x, *_ in found})]
+
+
+def point_at(page, label, nth=0, click=True):
+    box = (
+        page.locator("[class*=tracelabels] text", has_text=re.compile(f"^{re.escape(label)}$")).nth(nth).bounding_box()
+    )
+    before = frames(page)
+    page.mouse.move(box["x"] + 30, box["y"] + 6, steps=3)
+    if click:
+        page.mouse.down()
+        page.mouse.up()
+        wait_for_frame(page, before)
+
+
+def position(page):
+    return int(page.locator(".beamviz .widget-readout").first.inner_text())
+
+
+def tab(page, name):
+    page.locator(".beamviz .lm-TabBar-tab", has_text=name).click()
+
+
+@pytest.mark.hub
+def test_step_back_click_play_pause_and_reload(lab, page):
+    path = lab.open(
+        page,
+        'import beamviz\nbeamviz.explore("distilbert/distilgpt2", "The cat sat on the", max_new_tokens=60)',
+    )
+    press(page, "Step")
+    first = ["·floor", "·bed", "·couch", "·table", "·back", "·ground", "·bench", "·side"]
+    assert labels(page)[1:] == [first]
+    press(page, "Step")
+    assert labels(page)[2][0] == "·of"
+    press(page, "Back")
+    assert labels(page)[1:] == [first]
+    point_at(page, "·couch")
+    expect(page.locator(".bv-selected")).to_contain_text("rank 3, kept")
+    expect(page.locator(".bv-selected")).to_contain_text("after rules")
+    for key, expected in (("ArrowRight", 2), ("ArrowRight", 3), ("ArrowLeft", 2)):
+        before = frames(page)
+        page.keyboard.press(key)
+        wait_for_frame(page, before)
+        assert position(page) == expected
+
+    page.keyboard.press("Space")
+    page.wait_for_function("Number(document.querySelector('.beamviz .widget-readout').textContent) >= 6")
+    paused_at = page.evaluate(
+        """() => {
+            document.querySelector('.bv-play').click();
+            return JSON.stringify(document.querySelector('.bv-plot').layout.xaxis.tickvals);
+        }"""
+    )
+    page.wait_for_timeout(2500)
+    newest = page.evaluate("document.querySelector('.bv-plot').layout.xaxis.tickvals.at(-1)")
+    assert position(page) == newest <= json.loads(paused_at)[-1] + 1
+    expect(page.locator(".bv-play")).to_have_text("Play")
+
+    drawn = labels(page)
+    command(page, "docmanager:save")
+    page.wait_for_timeout(1500)
+    saved = path.read_text()
+    picture = base64.b64decode(re.search(r"svg\+xml;base64,([\w+/=]+)", saved)[1]).decode()
+    assert f"step {newest}" in picture
+    assert len(saved) < 200_000
+    expect(page.locator(".beamviz-still")).to_be_hidden()
+    page.reload()
+    page.wait_for_selector(".bv-plot[data-frame]", timeout=90_000)
+    settle(page)
+    assert labels(page) == drawn
+    press(page, "Step")
+    assert position(page) == newest + 1
+    press(page, "Run to end")
+    expect(page.locator(".bv-sentence")).to_contain_text("max_new_tokens=60")
+    expect(page.locator(".bv-trunk").first).to_contain_text("floor of the house")
+    press(page, "Next close call")
+    assert position(page) < 60
+    press(page, "Reset")
+    assert len(labels(page)) == 1
+
+
+def test_pause_is_heard_when_steps_are_slow(lab, page):
+    lab.open(
+        page,
+        "import beamviz, time\nfrom tests.tiny import *\n"
+        "beamviz.explore(lambda ids: time.sleep(0.3) or table(ids), [0], max_new_tokens=500)",
+    )
+    page.get_by_role("button", name="Run to end").click()
+    page.wait_for_function("Number(document.querySelector('.beamviz .widget-readout').textContent) >= 4")
+    page.evaluate(
+        """() => {
+            const plot = document.querySelector('.bv-plot');
+            const last = () => Math.max(...plot.data.find((trace) => trace.uid === 'targets').x);
+            window.seen = new Set([last()]);
+            plot.on('plotly_afterplot', () => seen.add(last()));
+            document.querySelector('.bv-play').click();
+        }"""
+    )
+    page.wait_for_timeout(3000)
+    assert page.evaluate("seen.size") <= 2
+
+
+def test_why_not_fork_compare_and_switch_back(lab, page):
+    lab.open(page, TABLE)
+    page.get_by_placeholder("the text you wanted").fill("the cat")
+    page.keyboard.press("Enter")
+    expect(page.locator(".bv-answer")).to_contain_text("pruned at step 2: “·cat” ranked 3, 0.134 below")
+    expect(page.locator(".bv-plot")).to_contain_text("fell here")
+    settle(page)
+    original = labels(page)
+    press(page, "Find the smallest width")
+    expect(page.locator(".bv-answer")).to_contain_text("No width up to 16")
+
+    point_at(page, "·cat", nth=1)
+    expect(page.locator(".bv-selected")).to_contain_text("pruned")
+    press(page, "Continue from this node")
+    press(page, "Run to end")
+    assert labels(page)[2] == ["·cat"]
+    expect(page.locator(".bv-list li").first).to_contain_text("the cat </s>")
+    page.get_by_label("compare with").select_option(label="1. original")
+    expect(page.locator(".bv-sentence")).to_contain_text("They part at step 2")
+    page.get_by_label("branch").select_option(label="1. original")
+    expect(page.locator(".bv-list li").first).to_contain_text("a cat </s>")
+    settle(page)
+    assert labels(page) == original
+
+    point_at(page, "·a")
+    press(page, "Ban this token")
+    expect(page.locator(".bv-sentence")).to_contain_text("“·a” was banned by this fork's ban")
+    tab(page, "Fork")
+    page.get_by_placeholder("a continuation").fill("dog a")
+    press(page, "Fork with this text")
+    expect(page.locator(".bv-list li").first).to_contain_text("the dog a")
+
+
+def test_editing_errors_and_downloads(lab, page, tmp_path):
+    lab.open(page, TABLE)
+    press(page, "Run to end")
+    drawn = labels(page)
+    page.get_by_placeholder("prompt").fill("bird")
+    press(page, "Apply")
+    expect(page.locator(".bv-error")).to_contain_text("“bird” is not in the word list")
+    assert labels(page) == drawn
+    page.get_by_placeholder("prompt").fill("<s> the")
+    page.get_by_label("beams", exact=True).fill("3")
+    press(page, "Apply")
+    expect(page.locator(".bv-error")).to_have_count(0)
+    press(page, "Step")
+    assert labels(page)[1] == ["·dog", "·cat", "·</s>"]
+    tab(page, "Settings")
+    page.get_by_label("temperature").fill("5")
+    press(page, "Apply from this step")
+    expect(page.locator(".bv-notice")).to_contain_text("temperature=5.0 has no effect")
+
+    tab(page, "Share")
+    for name, file in (("Save file", "file"), ("Export page", "page"), ("Save picture", "picture")):
+        with page.expect_download() as download:
+            page.get_by_role("button", name=name).click()
+        download.value.save_as(tmp_path / file)
+    assert beamviz.load(tmp_path / "file").settings["num_beams"].value == 3
+    assert (tmp_path / "page").read_bytes().startswith(b"<!doctype html>")
+    assert (tmp_path / "picture").read_bytes().startswith(b"\x89PNG")
+
+
+def test_two_widgets_markup_theme_and_width(lab, page):
+    lab.open(
+        page, f"import beamviz, torch\nbeamviz.explore({MARKUP_SEARCH})", TABLE, "explorer.search.step();", widgets=2
+    )
+    first, second = page.locator(".beamviz").all()
+    expect(second.locator(".bv-sentence")).to_contain_text("Step 1 kept 2 beams")
+    press(page, "Step", first)
+    assert labels(first)[1][:7] == ["·</s>", "·<unk>", "·<b>", "·$x$", "·%{x}", "·&amp;", "·a↵b"]
+    assert labels(second)[1] == ["·the", "·a"]
+    press(page, "Step", first)
+    assert "$x$ </s>" in first.locator(".bv-list li .bv-text").all_inner_texts()
+    point_at(page, "·%{x}", click=False)
+    expect(page.locator(".hovertext")).to_contain_text("·%{x}id 4")
+    assert page.locator(".beamviz img, .beamviz mjx-container").count() == 0
+
+    label = first.locator("[class*=tracelabels] text").first
+    light, wide = (
+        label.evaluate("text => getComputedStyle(text).fill"),
+        first.locator(".main-svg").first.bounding_box()["width"],
+    )
+    command(page, "apputils:change-theme", theme="JupyterLab Dark")
+    expect(label).not_to_have_css("fill", light)
+    page.set_viewport_size({"width": 1200, "height": 1400})
+    page.wait_for_function(f"document.querySelector('.bv-plot').layout.width < {wide - 150}")
+    command(page, "apputils:change-theme", theme="JupyterLab Light")
+    expect(label).to_have_css("fill", light)
+
+
+def test_any_part_of_a_long_wide_search_can_be_reached(lab, page):
+    lab.open(
+        page,
+        "import beamviz\nfrom tests.tiny import *\n"
+        "beamviz.explore(beamviz.Search(random_table(0, 70), [1], num_beams=32, max_new_tokens=90).run())",
+    )
+    axes = "plot => [plot.layout.xaxis.tickvals[0], Math.round(plot.layout.yaxis.range[1] + 0.6)]"
+    plot = page.locator(".bv-plot")
+    column, row = plot.evaluate(axes)
+    box, before = plot.bounding_box(), frames(page)
+    page.mouse.move(box["x"] + 150, box["y"] + 250)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 520, box["y"] + (110 if row < 20 else 390), steps=8)
+    page.mouse.up()
+    wait_for_frame(page, before)
+    assert plot.evaluate(axes) == [column - 3, row + (5 if row < 20 else -5)]
+    strip = plot.locator(".nsewdrag[data-subplot=x3y3]").bounding_box()
+    page.mouse.move(strip["x"] + strip["width"] / 3, strip["y"] + 18, steps=3)
+    page.wait_for_timeout(300)
+    before = frames(page)
+    page.mouse.down()
+    page.mouse.up()
+    wait_for_frame(page, before)
+    assert 24 <= plot.evaluate(axes)[0] <= 30
+
+
+def test_the_exported_page_offline_and_with_markup(page, tmp_path):
+    import torch
+
+    search = eval(MARKUP_SEARCH, {"beamviz": beamviz, "torch": torch}).run()
+    search.why_not([7, 3])
+    search.to_html(tmp_path / "page.html")
+    requests = []
+    page.context.set_offline(True)
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((tmp_path / "page.html").as_uri())
+    page.wait_for_selector("[class*=tracelabels] text")
+    assert [len(column) for column in labels(page)] == [1, 8, 16, 16]
+    page.locator("#step").fill("1")
+    assert labels(page)[1][:7] == ["·</s>", "·<unk>", "·<b>", "·$x$", "·%{x}", "·&amp;", "·a↵b"]
+    assert len(labels(page)) == 2
+    expect(page.locator("#sentence")).to_contain_text("Step 1 kept 8 beams")
+    point_at(page, "·<b>", click=False)
+    expect(page.locator(".hovertext")).to_contain_text("·<b>id 2")
+    expect(page.locator("body")).to_contain_text(f"“{MARKUP[7]} $x$” was pruned")
+    assert page.locator("img").count() == 0
+    assert len(requests) == 1
+
+    tiny.on_table(strategy="exact").run().to_html(tmp_path / "exact.html")
+    page.goto((tmp_path / "exact.html").as_uri())
+    expect(page.locator("#sentence")).to_contain_text("Proved best")

@@ -1,0 +1,151 @@
+"""The command line, and the package as it is installed."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import warnings
+import xml.etree.ElementTree as ElementTree
+from pathlib import Path
+
+import pytest
+
+from beamviz import cli
+from beamviz.figures.text import text_tree
+from tests import tiny
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def beamviz_(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder with a tiny model; gives its exit code, output and errors."""
+    tiny.model("llama").save_pretrained(tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["beamviz", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return (stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+def test_the_text_tree():
+    assert text_tree(tiny.on_table(num_beams=3).run()._record).split("\n")[:8] == [
+        "<s>",
+        "├─ a cat </s>  [1]",
+        "└─ the",
+        "   ├─ ·cat </s>  [2]",
+        "   └─ ·dog </s>  [3]",
+        "",
+        "[1] a cat </s>",
+        "    -1.127 / 3^0 = -1.1270, ended with EOS",
+    ]
+
+
+def test_run_export_and_why_not(beamviz_):
+    code, out, _ = beamviz_(
+        "run",
+        "model",
+        "4 5",
+        "-b",
+        "3",
+        "-n",
+        "6",
+        "--set",
+        "length_penalty=0",
+        "--save",
+        "s",
+        "--html",
+        "s.html",
+        "--json",
+    )
+    expected = tiny.generated(tiny.model("llama"), [4, 5], num_beams=3, max_new_tokens=6, length_penalty=0.0)
+    assert (code, [tuple(result["tokens"]) for result in json.loads(out)["results"]]) == (0, [t for t, _ in expected])
+    assert json.loads(beamviz_("export", "s", "--json")[1]) == json.loads(out)
+    assert [beamviz_("export", "s", name)[0] for name in ("t.html", "t.csv", "t.svg")] == [0, 0, 0]
+    assert Path("t.html").read_bytes() == Path("s.html").read_bytes()
+    assert Path("t.csv").read_text("utf-8-sig").startswith('"step"')
+    assert "step 6" in "".join(ElementTree.parse("t.svg").getroot().itertext())
+    code, out, _ = beamviz_("why-not", "model", "4 5", "9", "--set", "suppress_tokens=[9]", "--json")
+    assert (code, json.loads(out)["rule"]) == (0, "suppress_tokens")
+
+
+def test_exit_code_1_for_no_result_or_a_failed_row(beamviz_):
+    assert beamviz_("run", "model", "4", "--set", f"suppress_tokens={list(range(tiny.VOCAB))}")[0] == 1
+    Path("rows.csv").write_text("source,reference\n4,5\nwords,5\n")
+    code, out, _ = beamviz_("audit", "model", "rows.csv", "-n", "3", "--csv", "out.csv")
+    assert (code, "Row 1" in out, Path("out.csv").exists()) == (1, True, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "model", "4", "--set", "num_beam=2"], "Did you mean num_beams"),
+        (["run", "model", "4", "--set", "oops"], "NAME=VALUE"),
+        (["run", "model", "4", "--save", "missing/s"], "Cannot write"),
+        (["run", "model", "4", "--device", "abacus"], "abacus"),
+        (["run", "./nowhere", "4"], "Could not load the model"),
+        (["audit", "model", "missing.csv"], "no file"),
+        (["audit", "model", "a.csv", "--csv", "a.csv"], "overwritten"),
+        (["audit", "model", "a.csv", "-b", "wide"], "whole numbers"),
+        (["export", "model/config.json"], "not a saved beamviz search"),
+        (["export", "s", "out.pdf"], ".html"),
+    ],
+)
+def test_a_mistake_is_one_line_and_exit_code_2(arguments, message, beamviz_):
+    code, out, errors = beamviz_(*arguments)
+    assert (code, out) == (2, "")
+    assert message in errors.splitlines()[-1]
+
+
+def test_lab_keeps_the_users_changes(beamviz_, monkeypatch):
+    started = []
+    monkeypatch.setattr(os, "execv", lambda _, arguments: started.append(arguments))
+    Path("beamviz-notebooks").mkdir()
+    Path("beamviz-notebooks/tour.ipynb").write_text("mine")
+    assert beamviz_("lab", "--no-browser")[0] == 0
+    assert (Path("tour.ipynb").read_text(), Path("lesson.ipynb").exists()) == ("mine", True)
+    assert {"jupyterlab", "--ip=127.0.0.1", "--no-browser"} <= set(started[0])
+
+
+INSTALLED = """
+import os, sys, beamviz, beamviz.cli
+assert beamviz.__file__.startswith(sys.argv[1]), beamviz.__file__
+explorer = beamviz.explore("distilbert/distilgpt2", "The cat sat on the", num_beams=4)
+assert explorer.search.run().verify() and "floor of the house" in explorer._lists.value
+explorer.search.to_html("page.html")
+os.execv = lambda *_: None
+beamviz.cli.app(["lab"])
+"""
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_installed_outside_the_checkout(route, tmp_path):
+    def run(*command, **options):
+        subprocess.run(command, check=True, **options)
+
+    source, site = tmp_path / "source", tmp_path / "site"
+    for name in ("beamviz", "notebooks"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    if route == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, source)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        for git in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "test"],
+        ):
+            run("git", *git, cwd=source)
+        package = f"git+{source.as_uri()}"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, package)
+    run(sys.executable, "-c", INSTALLED, site, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+    assert {"tour.ipynb", "clip.flac"} <= {file.name for file in (tmp_path / "beamviz-notebooks").iterdir()}

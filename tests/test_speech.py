@@ -1,0 +1,101 @@
+"""Whisper, on a clip of synthetic speech."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import soxr
+import transformers as tf
+
+import beamviz
+from beamviz import Search
+from beamviz.models.audio import read_clip
+
+CLIP = Path(__file__).parent.parent / "notebooks" / "clip.flac"
+WHISPER = "openai/whisper-tiny"
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    return tf.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER), tf.AutoProcessor.from_pretrained(WHISPER)
+
+
+def tone(rate, channels):
+    return np.repeat(0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)[:, None], channels, 1)
+
+
+def assert_is_the_tone(samples):
+    assert abs(len(samples) - 16_000) < 800
+    assert np.abs(np.fft.rfft(samples, 16_000)).argmax() == 440
+    assert np.sqrt(np.mean(samples**2)) == pytest.approx(0.5 / 2**0.5, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "rate", "channels"),
+    [("wav", 8000, 1), ("wav", 96_000, 6), ("flac", 44_100, 2), ("mp3", 48_000, 2), ("ogg", 22_050, 1)],
+)
+def test_formats_rates_and_channels(suffix, rate, channels, tmp_path):
+    soundfile.write(tmp_path / f"tone.{suffix}", tone(rate, channels), rate)
+    assert_is_the_tone(read_clip(tmp_path / f"tone.{suffix}", None, 16_000, 30))
+
+
+def test_arrays():
+    for audio in (
+        (tone(8000, 2).T, 8000),
+        ((tone(8000, 1)[:, 0] * 2**15).astype(np.int16), 8000),
+        {"array": tone(16_000, 1), "sampling_rate": 16_000},
+    ):
+        assert_is_the_tone(read_clip(audio, None, 16_000, 30))
+
+
+def test_unusable_audio(tmp_path):
+    (tmp_path / "text.wav").write_text("not audio")
+    long = np.zeros(40 * 8000), 8000
+    for audio, window, message in (
+        (long, None, r"40.0 s.*audio_window=\(0, 30\)"),
+        (long, (0, 31), "up to 30 s"),
+        (long, (45, 50), "within the 40.0 s"),
+        (np.zeros(100), None, "with its rate"),
+        ((np.zeros(0), 8000), None, "no samples"),
+        (tmp_path / "text.wav", None, "Could not read"),
+        (tmp_path / "missing.wav", None, "no audio file"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            read_clip(audio, window, 16_000, 30)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("fast", [False, None])
+@pytest.mark.parametrize("settings", [{}, {"language": "german", "task": "translate", "max_new_tokens": 16}])
+def test_a_true_n_best_list(settings, fast, whisper):
+    model, processor = whisper
+    search = Search(model, audio=CLIP, tokenizer=processor, fast=fast, **settings).run()
+    assert search.execution.path == ("shared_prefix" if fast is None else "reference")
+    assert len({result.tokens for result in search.results}) == 4
+    features = processor(soundfile.read(CLIP)[0], sampling_rate=16_000, return_tensors="pt")
+    assert (
+        search.results[0].text
+        == processor.batch_decode(model.generate(**features, num_beams=4, **settings), skip_special_tokens=True)[0]
+    )
+    assert search.verify()
+    assert search.why_not(search.results[0].text.strip()).verdict == "found"
+
+
+@pytest.mark.hub
+def test_a_window_of_long_audio_forks_saves_and_plays(whisper, tmp_path):
+    model, processor = whisper
+    speech = soxr.resample(soundfile.read(CLIP)[0], 16_000, 44_100)
+    soundfile.write(tmp_path / "long.wav", np.concatenate([np.zeros(35 * 44_100), speech]), 44_100)
+    search = Search(
+        model, audio=tmp_path / "long.wav", audio_window=(35, 60), tokenizer=processor, language="en", max_new_tokens=20
+    )
+    assert "hard to" in search.run().results[0].text
+    assert search.seek(0).fork(force=" So").run().results[0].text.startswith(" So")
+    search.save(tmp_path / "saved")
+    assert beamviz.load(tmp_path / "saved", model).verify()
+    assert bytes(beamviz.explore(beamviz.load(tmp_path / "saved"))._form.top.children[0].value).startswith(b"RIFF")
+    with pytest.raises(ValueError, match="give audio="):
+        Search(model, "text", processor)
+    with pytest.raises(ValueError, match="overrides"):
+        Search(model, audio=CLIP, tokenizer=processor, do_sample=True)
