@@ -30,10 +30,11 @@ class Cell(NamedTuple):
 
 @dataclass(eq=False)
 class Column:
-    """The cells of one length, top to bottom; `words` keeps the label and hover of those that have been drawn."""
+    """The cells of one length, top to bottom; the other fields keep what drawing them has worked out."""
 
     cells: list[Cell]
-    words: dict[int, tuple[str, str]] = field(default_factory=dict)
+    words: dict[int, tuple[str, str]] = field(default_factory=dict)  # row -> label and tooltip
+    charted: list[Cell] | None = None
 
     def find(self, key: int) -> Cell | None:
         """The cell of a node; of several groups' cells, one that was not pruned."""

@@ -11,6 +11,7 @@ from beamviz.record.settings import brief
 from beamviz.record.step import Hypothesis
 from beamviz.record.vocabulary import visible
 
+_OPEN = 16
 _ORIGINS = {
     "caller": "set by you",
     "model": "inherited from the model",
@@ -47,7 +48,13 @@ def hypothesis_list(record: Record, hypotheses: Sequence[Hypothesis], skip: int 
         items.append(
             f'<li>{tokens_html(record, entry.tokens, skip)} <span class="bv-facts">{" · ".join(facts)}</span></li>'
         )
-    return f'<ol class="bv-list">{"".join(items)}</ol>' if items else '<p class="bv-facts">none</p>'
+    if not items:
+        return '<p class="bv-facts">none</p>'
+    listed = f'<ol class="bv-list">{"".join(items[:_OPEN])}</ol>'
+    if rest := items[_OPEN:]:  # closed, so that the browser need not lay them out at every step
+        more = f'<ol class="bv-list" start="{_OPEN + 1}">{"".join(rest)}</ol>'
+        listed += f'<details><summary class="bv-facts">{len(rest)} more</summary>{more}</details>'
+    return listed
 
 
 def settings_table(record: Record) -> str:

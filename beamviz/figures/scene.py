@@ -12,7 +12,8 @@ from beamviz.record.entries import SURVIVING, Fate
 from beamviz.record.record import Record
 from beamviz.record.vocabulary import visible
 
-_PRUNED_DOTS = 6  # per step; the rest lie further below the cut
+_MOST_LINES = 32  # per step; more would only fill the band that these span
+_PRUNED_DOTS = 4  # per step; the rest lie further below the cut
 
 Placed = tuple[int, Cell]  # a cell and its depth
 
@@ -52,9 +53,14 @@ def segment(depth: int, cell: Cell) -> list[tuple[float, float]]:
 
 
 def charted(column: Column) -> list[Cell]:
-    """The cells that the score chart shows."""
-    dropped = sorted((c for c in column.cells if c.fate not in (*SURVIVING, Fate.BANNED)), key=lambda c: -c.score)
-    return [cell for cell in column.cells if cell.fate in SURVIVING] + dropped[:_PRUNED_DOTS]
+    """The cells that the score chart shows: of very many beams, an even sample from the best to the last."""
+    if column.charted is None:
+        ranked = sorted((cell for cell in column.cells if cell.fate != Fate.BANNED), key=lambda cell: -cell.score)
+        kept = [cell for cell in ranked if cell.fate in SURVIVING]
+        if len(kept) > _MOST_LINES:
+            kept = [kept[i * (len(kept) - 1) // (_MOST_LINES - 1)] for i in range(_MOST_LINES)]
+        column.charted = kept + [cell for cell in ranked if cell.fate not in SURVIVING][:_PRUNED_DOTS]
+    return column.charted
 
 
 def score_traces(record: Record, placed: Sequence[Placed], boxes: Sequence[Box]) -> list[Trace]:

@@ -8,7 +8,7 @@ from beamviz.record.entries import Fate
 COLUMN_PX = 122
 TIGHT_COLUMN_PX = 106  # where the figure is narrow
 ROW_PX = 28
-MOST_ROWS = 18
+MOST_ROWS = 16
 HALF_WIDTH = 0.41  # of a box, in columns
 HALF_HEIGHT = 0.39  # in rows
 CHARACTER_PX = 6.65  # of the 11 px monospace in boxes
