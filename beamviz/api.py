@@ -285,8 +285,8 @@ class Search:
 
     def _to_bytes(self) -> bytes:
         with self._engine.lock:
-            known = self._family[0]._fingerprint
-            fingerprint = resuming.fingerprint(self._family[0]._engine) if self._engine.has_model else known
+            original = self._family[0]
+            fingerprint = original._fingerprint or resuming.fingerprint(original._engine)
             records = [branch._record for branch in self._family]
             return archive.to_bytes(archive.Archive(records, self._family.index(self), fingerprint))
 

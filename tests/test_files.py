@@ -200,3 +200,17 @@ def test_the_page_grows_linearly(path):
         return len(data)
 
     assert data_size(400) < 11 * data_size(40)
+
+
+def test_each_branch_gets_only_its_own_code(path):
+    def unchanged(ids, scores):
+        return scores
+
+    search = Search(tiny.model("gpt2"), [5, 6, 7], pad_token_id=6, logits_processor=[unchanged])
+    search.fork(logits_processor=[tiny.FavourEven()]).save(path)
+    loaded = beamviz.load(path, tiny.model("gpt2"), logits_processor=[tiny.FavourEven()])
+    assert loaded.run().verify()
+    with pytest.raises(ValueError, match="without its model"):
+        beamviz.compare(loaded, loaded.branches[0])
+    with pytest.raises(ValueError, match="FavourEven"):
+        beamviz.load(path, tiny.model("gpt2"), logits_processor=[unchanged])

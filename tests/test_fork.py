@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import transformers as tf
 
 from beamviz import Search
 from tests import tiny
@@ -143,3 +144,35 @@ def test_a_refused_fork_leaves_no_branch():
         with pytest.raises((ValueError, TypeError), match=message):
             search.fork(**request)
     assert search.branches == [search]
+
+
+def test_lifting_a_limit_at_which_eos_was_forced():
+    fork = Search(tiny.model("bart"), [5, 6, 7], max_new_tokens=4).run().fork(max_new_tokens=8).run()
+    tiny.assert_same(fork.results, tiny.generated(tiny.model("bart"), [5, 6, 7], num_beams=4, max_new_tokens=8))
+
+
+def test_a_passed_config_overrides_what_the_parent_was_given():
+    config = tf.GenerationConfig(num_beams=5)
+    assert len(Search(tiny.model("gpt2"), [4], num_beams=2).fork(generation_config=config).run().results) == 5
+
+
+def test_a_new_length_penalty_rescores_the_pool_and_keeps_the_groups():
+    search = Search(tiny.model("gpt2"), [5, 6, 7], num_beam_groups=2, diversity_penalty=1.0, max_new_tokens=6).run()
+    expected = [(result.tokens, result.group) for result in search.results]
+    assert [(r.tokens, r.group) for r in search.seek(3).fork(length_penalty=1.0001).run().results] == expected
+    for result in (
+        on_table(num_beams=3, early_stopping="never", length_penalty=2.0)
+        .run()
+        .seek(3)
+        .fork(length_penalty=1.0)
+        .run()
+        .results
+    ):
+        assert result.score == pytest.approx(result.log_prob / len(result.tokens))
+
+
+def test_why_not_knows_where_a_fork_began():
+    banned = on_table().run().seek(1).fork(ban="a")
+    assert banned.why_not("a cat", complete=True, max_width=3, progress=False).width == 2
+    narrowed = on_table().run().seek(2).fork(num_beams=1)
+    assert "dropped by the fork after step 2" in str(narrowed.why_not("the dog", complete=True))

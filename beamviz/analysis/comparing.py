@@ -31,7 +31,7 @@ class Parting:
 def compare(a: Engine, b: Engine) -> Parting:
     """Finish both searches and compare them."""
     _check_comparable(a.record, b.record)
-    engines = [engine.complete() if engine.has_model else engine for engine in (a, b)]
+    engines = [a.complete(), b.complete()]
     first, second = (engine.record.results(len(engine.record.steps)) for engine in engines)
     labels = _labels(a.record, b.record)
     lines = [

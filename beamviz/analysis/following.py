@@ -52,6 +52,8 @@ def course(record: Record, tokens: Sequence[int]) -> Course:
 
 def measured_course(engine: Engine, tokens: Sequence[int], scores: Scores) -> Course:
     """The course with its rank and margin, for which the step is scored again if the text was no candidate."""
+    if fork_at := _dropped_by_fork(engine, tokens):
+        return Course("dropped", fork_at)
     known = course(engine.record, tokens)
     if known.outcome != "pruned" or known.rank is not None or known.step is None:
         return known
@@ -63,6 +65,21 @@ def measured_course(engine: Engine, tokens: Sequence[int], scores: Scores) -> Co
     total = totals[own, tokens[known.step - 1]].max() if len(own) else scores.sums[known.step - 1]
     rank = int((totals[is_real(rows)] > total).sum()) + 1
     return replace(known, rank=rank, margin=None if step.cut is None else step.cut - float(total))
+
+
+def _dropped_by_fork(engine: Engine, tokens: Sequence[int]) -> int | None:
+    """The step after which a fork let go of the text, by forcing another or by narrowing the search."""
+    record = engine.record
+    keys = record.tree.spell(record.root, tokens)
+    branch = engine.branch_at(len(record.steps))
+    while at := branch.record.fork_at:
+        before, after = record.frontier(at), branch.frontier(at)
+        old, new = (before.finished, after.finished) if len(keys) <= at else (before.live, after.live)
+        key = keys[min(at, len(keys)) - 1]
+        if key in old["key"] and key not in new["key"]:
+            return at
+        branch = branch.branch_at(at)
+    return None
 
 
 def score_text(engine: Engine, tokens: Sequence[int]) -> Scores:

@@ -127,6 +127,7 @@ def _history(record: Record, explanation: Explanation, fate: Course) -> str:
         return {
             "finished": f"{text} was never pruned, and is among the finished texts.",
             "evicted": f"{text} finished, but was evicted from the pool of finished texts at step {fate.step}.",
+            "dropped": f"{text} was dropped by the fork after step {fate.step}.",
             "stopped_first": f"{text} was still a live beam when the search stopped, at step {len(record.steps)}.",
             "kept": f"{text} was still a live beam at step {len(explanation.tokens)}.",
         }.get(fate.outcome or "", f"{text} is not what the search returned.")

@@ -43,15 +43,21 @@ def with_smallest_width(
     if explanation.verdict in ("banned", "unreachable"):
         return replace(explanation, sentence=f"{explanation} No width can change that.")
     settings, tokens = engine.record.settings, explanation.tokens
+    start = engine.record.fork_at  # a fork's settings govern only its own steps
+    since = f" after step {start}" if start else ""
     groups = settings.value("num_beam_groups", 1)
     needs_two = any(name in settings for name in ("force_words", "force_words_ids", "candidates_per_beam"))
     for width in progress(range(max(groups, 1 + needs_two), cap + 1, groups)):
-        rerun = engine.branch(0, {"num_beams": width, "num_return_sequences": None}, engine.record.steering, "rerun")
+        rerun = engine.branch(
+            start, {"num_beams": width, "num_return_sequences": None}, engine.record.steering, "rerun"
+        )
         if is_returned(rerun.complete().record, tokens, whole=False):
             return replace(
-                explanation, width=width, sentence=f"{explanation} The smallest width that returns it is {width}."
+                explanation,
+                width=width,
+                sentence=f"{explanation} The smallest width{since} that returns it is {width}.",
             )
-    return replace(explanation, sentence=f"{explanation} No width up to {cap} returns it.")
+    return replace(explanation, sentence=f"{explanation} No width up to {cap}{since} returns it.")
 
 
 def _explain(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> Explanation:

@@ -56,7 +56,7 @@ def _detect(path: Path) -> str:
         if head.startswith(magic):
             raise ValueError(f"{path} is {kind}, not text. Save it as CSV, or pass a DataFrame.")
     encoding = next((name for mark, name in _MARKS if head.startswith(mark)), None)
-    if encoding is None and b"\0" in head:
+    if encoding is None and head.count(0) > len(head) // 10:
         encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
     problem = _problem(path, encoding or "utf-8")
     if problem is None:

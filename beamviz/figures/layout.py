@@ -1,6 +1,7 @@
 """Where each candidate stands: a column per length, and rows by parent and then rank, so that edges never cross."""
 
 import weakref
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -53,13 +54,14 @@ class Layout:
         self._root = Column([Cell(0, 0, record.root, 0, -1, 0.0, 0.0, 0.0, Fate.KEPT, 0, 0, 0)])
         self._grown: list[Column] = []
         self.depth = position
-        if not record.by_depth:  # best-first search adds to any column at any time
+        if not record.by_depth:  # best-first search adds to any column at any time; its leader stays on top
             by_depth: dict[int, list[Step]] = {}
             for step in record.steps[:position]:
                 by_depth.setdefault(step.depth, []).append(step)
             self._grown = [self._root]
+            leading = set(record.tree.path(record.leader(position)))
             for depth in sorted(by_depth):
-                self._grown.append(_arrange(by_depth[depth], self._grown[-1]))
+                self._grown.append(_arrange(by_depth[depth], self._grown[-1], leading))
             self.depth = len(by_depth)
 
     def column(self, depth: int) -> Column:
@@ -74,7 +76,7 @@ class Layout:
         return _columns[steps[depth - 1]]
 
 
-def _arrange(steps: list[Step], previous: Column) -> Column:
+def _arrange(steps: list[Step], previous: Column, on_top: Container[int] = ()) -> Column:
     living = [cell for cell in previous.cells if cell.fate == Fate.KEPT]
     by_key = {cell.key: cell for cell in reversed(living)}
     by_group = {(cell.group, cell.key): cell for cell in living}
@@ -89,5 +91,5 @@ def _arrange(steps: list[Step], previous: Column) -> Column:
         above = by_group.get((group, parent)) or by_key[parent]
         group = above.group if fate == Fate.BANNED else group
         cells.append(Cell(0, above.row, key, parent, token, log_prob, score, gain, fate, group, *origin))
-    cells.sort(key=lambda cell: (cell.group, cell.parent_row, -cell.score))
+    cells.sort(key=lambda cell: (cell.group, cell.parent_row, cell.key not in on_top, -cell.score))
     return Column([cell._replace(row=row) for row, cell in enumerate(cells)])

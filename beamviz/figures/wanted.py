@@ -35,7 +35,11 @@ def wanted_scene(
     traces += lines("wanted-sums", [sums] * bool(sums), colour, 2, "dash", **SCORE_AXES)
     if wanted.step is not None and wanted.step in rows:
         words = "banned here" if wanted.verdict == "banned" else "fell here"
-        traces += texts("fell", [((wanted.step, lane + 0.9), f"▲ {words}")], "middle center", 11)
+        traces += texts("fell", [((wanted.step, lane + 0.9), f"✖ {words}")], "middle center", 11)
         at = [point for point in sums if point[0] == min(wanted.step, len(wanted.sums))]
-        traces += points("fell-sum", at, "markers", marker={"size": 11, "symbol": "x", "color": colour}, **SCORE_AXES)
+        cross = {"size": 11, "symbol": "x", "color": colour}
+        traces += points(
+            "fell-box", [(wanted.step + style.HALF_WIDTH, rows[wanted.step] - 0.36)], "markers", marker=cross
+        )
+        traces += points("fell-sum", at, "markers", marker=cross, **SCORE_AXES)
     return boxes, traces, [total for depth, total in sums if depth <= (wanted.step or depth)]

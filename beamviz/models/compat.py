@@ -20,9 +20,11 @@ SORTS_DRAWS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 24
 
 @contextmanager
 def without_whisper_chatter() -> Iterator[None]:
-    """Drop the warnings that Whisper's `generate` sets off in the generic one, which no caller can act on."""
-    noise = ("Passing `generation_config` together", "Both `max_new_tokens`", "['output_scores']")
-    loggers = [logging.getLogger(f"transformers.generation.{name}") for name in ("utils", "configuration_utils")]
+    """Drop the warnings that Whisper's `generate` gives about its own inner workings."""
+    noise: tuple[str, ...] = ("Passing `generation_config` together", "Both `max_new_tokens`", "['output_scores']")
+    noise += ("Using custom `forced_decoder_ids`", "will default to language detection")
+    modules = ("generation.utils", "generation.configuration_utils", "models.whisper.generation_whisper")
+    loggers = [logging.getLogger(f"transformers.{name}") for name in modules]
 
     def keep(record: logging.LogRecord) -> bool:
         return not any(words in record.getMessage() for words in noise)

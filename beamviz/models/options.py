@@ -70,8 +70,8 @@ def resolve(subject: Subject, given: Mapping[str, Any]) -> Settings:
     layers: dict[str, Mapping[str, Any]] = {
         "beamviz": {"num_beams": 4, "strategy": "beam"},
         "default": _DEFAULTS,
-        "model": {} if subject.is_function else _set_in(subject.model.generation_config),
-        "generation_config": {} if passed is None else check_values(_set_in(passed)),
+        "model": {} if subject.is_function else config_values(subject.model.generation_config),
+        "generation_config": check_values(config_values(passed)),
         "caller": given,
     }
     merged = {name: Setting(value, origin) for origin, layer in layers.items() for name, value in layer.items()}
@@ -127,7 +127,8 @@ def generate_keywords(settings: Settings) -> dict[str, Any]:
     return {"num_beams": settings.value("num_beams")} | keywords
 
 
-def _set_in(config: Any) -> dict[str, Any]:
+def config_values(config: Any) -> dict[str, Any]:
+    """What a generation config sets; nothing, for None."""
     values = {name: getattr(config, name, None) for name in sorted(_KNOWN | {"language", "task"})}
     return {name: value for name, value in values.items() if value is not None}
 

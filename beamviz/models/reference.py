@@ -50,7 +50,12 @@ class ReferenceRunner:
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = count
         inputs = self.model.prepare_inputs_for_generation(ids, is_first_iteration=True, **inputs)
-        return torch.as_tensor(self.model(**inputs, return_dict=True).logits[0, -count:], device=ids.device)
+        logits = torch.as_tensor(self.model(**inputs, return_dict=True).logits[0, -count:], device=ids.device)
+        if len(logits) == count:
+            return logits
+        # Some models, such as XLNet, predict only one position per pass.
+        ends = range(ids.shape[1] - count + 1, ids.shape[1] + 1)
+        return torch.cat([self.logits_along(ids[:, :end], 1) for end in ends])
 
     def _reorder(self, rows: list[Any], device: torch.device) -> None:
         ((name, cache),) = self._cache.items()

@@ -26,7 +26,7 @@ class Explanation:
         The model's own probability of `token`.
     outcome
         What became of it: ``pruned``, ``eos_ranked_low``, ``finished``, ``evicted``, ``kept`` (a beginning that was
-        alive at its full length) or ``stopped_first``.
+        alive at its full length), ``stopped_first``, or ``dropped`` by a fork.
     width
         The smallest `num_beams` that returns the text, if that was asked for and one was found.
     text, tokens

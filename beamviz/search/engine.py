@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from beamviz.models.loading import Subject
-from beamviz.models.options import notices, resolve
+from beamviz.models.options import config_values, notices, resolve
 from beamviz.models.prompts import read_prompt
 from beamviz.models.session import Session, open_session
-from beamviz.record.entries import Frontier, best_first, no_entries
+from beamviz.record.entries import Frontier, is_real, no_entries
 from beamviz.record.record import Record, Steering
 from beamviz.record.settings import Settings
 from beamviz.record.step import NextToken, Step
@@ -26,7 +26,6 @@ _SHAPE = (
     "strategy",
     "num_beams",
     "num_beam_groups",
-    "length_penalty",
     "force_words",
     "force_words_ids",
     "candidates_per_beam",
@@ -127,14 +126,20 @@ class Engine:
         """The frontier that the step after `position` extends. At a fork, it is fitted to the new settings."""
         record, stepper = self.record, self.stepper
         frontier = record.frontier(position)
-        if position and (position != record.fork_at or not self._reshapes()):
+        if position and position != record.fork_at:
+            return frontier
+        if position and record.settings_at(position).value("length_penalty") != stepper.plan.length_penalty:
+            pool = frontier.pool.copy()
+            real = is_real(pool) & (pool["end"] > 0)
+            pool["final"][real] = pool["score"][real] / pool["depth"][real] ** stepper.plan.length_penalty
+            frontier = Frontier(frontier.rows, pool)
+        if position and not self._reshapes():
             return frontier
         live, finished = frontier.live, frontier.finished
         if len(record.steering.force) > position:
             start = [record.root, *record.tree.spell(record.root, record.steering.force[:position])][-1]
             live, finished = live[live["key"] == start][:1], no_entries()
-        finished["final"] = finished["score"] / finished["depth"] ** stepper.plan.length_penalty
-        return stepper.strategy.start(live, best_first(finished, "final"))
+        return stepper.strategy.start(live, finished)
 
     def branch(self, position: int, changes: Mapping[str, Any], steering: Steering, name: str) -> "Engine":
         """A new branch that shares the first `position` steps."""
@@ -169,6 +174,8 @@ class Engine:
         """The settings with `changes`. What is carried over keeps its origin, a drawn seed included."""
         old = self.record.settings
         carried = old.chosen() | ({"seed": old.value("seed")} if "seed" in old else {})
+        for name in config_values(changes.get("generation_config")):
+            carried.pop(name, None)
         if "max_length" in changes:
             carried.pop("max_new_tokens", None)
         new = resolve(self.stepper.session.subject, carried | dict(changes))

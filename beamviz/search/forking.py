@@ -4,7 +4,6 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from beamviz.record.entries import End
 from beamviz.record.record import Steering
 from beamviz.record.settings import brief
 from beamviz.record.vocabulary import quote
@@ -78,7 +77,7 @@ def _read_bans(engine: Engine, ban: Any) -> tuple[tuple[int, ...], ...]:
 
 def _reopened(engine: Engine, at: int, changes: Mapping[str, Any], unforced: bool) -> int:
     """Where a fork from the end of a search starts: one step back, if it lifts the limit that ended it."""
-    cut_off = (engine.record.steps[at - 1].entries["end"] == End.LENGTH).any()
+    cut_off = at >= engine.branch_at(at).stepper.plan.max_steps
     if not engine.record.by_depth or (cut_off and unforced and changes.keys() & {"max_new_tokens", "max_length"}):
         return at - 1
     raise ValueError(

@@ -11,11 +11,12 @@ from beamviz.models.options import resolve
 from beamviz.models.session import Session, open_session
 from beamviz.record.archive import Archive, encode_value
 from beamviz.record.record import Record
-from beamviz.record.settings import Setting, Settings, Unsaved, is_plain
+from beamviz.record.settings import Setting, Settings, Unsaved, describe_code, is_plain
 from beamviz.search.engine import Engine
 
 _PROBE_LENGTH = 64
 _PROBE_WIDTH = 4
+_SHAPE_THE_INPUT = ("language", "task", "pad_token_id", "eos_token_id")  # the last two decide an inferred mask
 _FLOOR = -1e4  # stands for -inf, which JSON lacks
 
 
@@ -31,12 +32,15 @@ def fingerprint(engine: Engine) -> dict[str, Any]:
 def engines_for(archive: Archive, subject: Subject | None, code: Mapping[str, Any]) -> list[Engine]:
     """An engine for each branch. `code` supplies the settings that a file cannot keep."""
     engines: dict[Record | None, Engine] = {}
+    if subject is not None:
+        _check_model(archive, subject)
+        if lacking := _lacking(archive.records[archive.current], code):
+            name, description = lacking
+            raise ValueError(f"{name} held code ({description}), which is not saved; pass {name}= with that to load.")
     first: Session | None = None
     for record in archive.records:
         session = None
-        if subject is not None:
-            if first is None:
-                _check_model(archive, subject)
+        if subject is not None and not _lacking(record, code):  # a branch with other code can still be read
             record.settings = _with_code(record, subject, code)
             session = open_session(subject, record.prompt, record.settings, first)
             first = first or session
@@ -57,7 +61,7 @@ def _check_model(archive: Archive, subject: Subject) -> None:
     wrong = f"This search was made with {record.execution.model}, and {subject.name} is not the same model"
     if (subject.encoder_decoder, subject.is_speech) != (record.prompt.encoder_decoder, record.prompt.kind == "audio"):
         raise ValueError(f"{wrong}: it is of another kind.")
-    plain = {name: record.settings.value(name) for name in ("language", "task") if name in record.settings.chosen()}
+    plain = {name: record.settings.value(name) for name in _SHAPE_THE_INPUT if name in record.settings.chosen()}
     settings = resolve(subject, plain | {"num_beams": 1, "do_sample": False, "max_new_tokens": 1, "fast": False})
     try:
         session = open_session(subject, record.prompt, settings)
@@ -79,15 +83,19 @@ def _check_model(archive: Archive, subject: Subject) -> None:
                 raise ValueError(f"This search was made with another tokenizer: token {token} differs.")
 
 
+def _lacking(record: Record, code: Mapping[str, Any]) -> tuple[str, str] | None:
+    """A setting whose code was not supplied, going by its class or function names, and those names."""
+    for name, value in record.settings.chosen().items():
+        if isinstance(value, Unsaved) and (name not in code or describe_code(code[name]) != value.description):
+            return name, value.description
+    return None
+
+
 def _with_code(record: Record, subject: Subject, code: Mapping[str, Any]) -> Settings:
     settings = dict(record.settings)
-    for name, setting in settings.items():
-        if isinstance(setting.value, Unsaved) and setting.origin != "model":
-            if name not in code:
-                raise ValueError(
-                    f"{name} held code ({setting.value.description}), which is not saved; pass {name}= to load."
-                )
-            settings[name] = Setting(code[name], setting.origin)
+    for name, value in record.settings.chosen().items():
+        if isinstance(value, Unsaved):
+            settings[name] = Setting(code[name], settings[name].origin)
     now = resolve(subject, Settings(settings).chosen())
     for name in now.keys() | settings.keys():
         then = record.settings.value(name)

@@ -78,7 +78,7 @@ def selection(record: Record, key: int, following: list[NextToken] | None) -> st
 def _distribution(following: list[NextToken] | None) -> str:
     if not following:
         return ""
-    rows = ['<tr class="bv-facts"><td>next token</td><td>model</td><td>after rules</td></tr>']
+    rows = ['<tr class="bv-facts"><td>next</td><td>model</td><td>after rules</td></tr>']
     for entry in following:
         banned = entry.after <= RULED_OUT / 2
         name = text_html(clip(visible(entry.text), 11), "bv-text bv-struck" if banned else "bv-text")
