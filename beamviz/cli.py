@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import beamviz
 from beamviz.record.vocabulary import visible
 
 if TYPE_CHECKING:
@@ -38,6 +39,19 @@ Chat = Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's 
 Audio = Annotated[bool, typer.Option("--audio", help="The prompt is the path of an audio file.")]
 Device = Annotated[str | None, typer.Option(help="Where the model runs; by default CUDA, else MPS, else the CPU.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(beamviz.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Holds the options that come before a command."""
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -179,6 +193,7 @@ def export(
     from beamviz.record.atomic import replacing
 
     search = api.load(saved)
+    search.seek(len(search.steps))
     if target is None:
         _report(search, as_json)
         return

@@ -102,7 +102,7 @@ def _explain_text(engine: Engine, text: str, tokens: tuple[int, ...], whole: boo
     if not vocabulary.trims and text[:1].strip() and not spelled.startswith(" "):
         spaced = opening + tuple(vocabulary.encode(" " + text))
         other = _explain(engine, spaced, " " + text, whole) if spaced != tokens else explanation
-        if (other.verdict, other.step) != (explanation.verdict, explanation.step) and _fares_better(other, explanation):
+        if other is not explanation and _fares_better(other, explanation):
             return replace(explanation, sentence=f"{explanation} A leading space changes the answer: {other}")
     return explanation
 

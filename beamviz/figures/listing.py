@@ -44,7 +44,7 @@ def hypothesis_list(record: Record, hypotheses: Sequence[Hypothesis], skip: int 
                 arithmetic(entry.log_prob, len(entry.tokens), penalty),
                 END_WORDS[End[entry.finish_reason.upper()]],
             ]
-        facts += ["≈ a better beam"] * (entry.key in record.twins)
+        facts += ["≈ looks like a better beam"] * (entry.key in record.twins)
         items.append(
             f'<li>{tokens_html(record, entry.tokens, skip)} <span class="bv-facts">{" · ".join(facts)}</span></li>'
         )

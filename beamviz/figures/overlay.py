@@ -48,6 +48,7 @@ def build(
                 style.BOTH if len(held) == 2 else looks[side],
                 "".join("AB"[s] for s in held if key in winners[s]),
             )
+            badge *= first <= depth < first + columns
             boxes.append(
                 Box(depth, row, row_of[parent], look, label, log_prob, scene.tooltip(label, words), badge=badge)
             )

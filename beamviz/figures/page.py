@@ -37,11 +37,12 @@ def render(record: Record) -> str:
         "layout": on_white(frame(list(styles.values()), whole, 700, [], unit)["layout"]),
         "depths": [0, *(step.depth for step in record.steps)],
         "sentences": [step_sentence(record, position) for position in range(last + 1)],
-        "position": record.position,
+        "position": record.position or last,
         "columnPixels": style.COLUMN_PX,
     }
     files = resources.files(__package__)
-    answers = "".join(f"<p>{html.escape(str(explanation))}</p>" for explanation in record.explanations)
+    latest = {(explanation.text, explanation.tokens): explanation for explanation in record.explanations}
+    answers = "".join(f"<p>{html.escape(str(explanation))}</p>" for explanation in latest.values())
     return string.Template((files / "page.html").read_text("utf-8")).substitute(
         model=html.escape(visible(record.execution.model)),
         prompt=html.escape(visible(record.prompt.text)),

@@ -68,7 +68,10 @@ def score_traces(record: Record, placed: Sequence[Placed], boxes: Sequence[Box])
     placed = [(depth, cell) for depth, cell in placed if depth]
     steps = [record.steps[number - 1] for number in sorted({cell.step for _, cell in placed})] * record.by_depth
     cuts = [[(s.depth - 0.36, s.cut), (s.depth + 0.36, s.cut)] for s in steps if s.cut is not None]
-    kept = [segment(depth, cell) for depth, cell in placed if cell.fate in SURVIVING]
+    sums: list[Trace] = []
+    for group in sorted({cell.group for _, cell in placed}):
+        kept = [segment(depth, cell) for depth, cell in placed if cell.fate in SURVIVING and cell.group == group]
+        sums += lines(f"sums-{group}", kept, rgba(style.group_look(group).colour, 0.85), 1.4, **SCORE_AXES)
     dropped = [(depth, cell.score) for depth, cell in placed if cell.fate not in SURVIVING]
     ends = [((d + 0.02, c.score), style.LOOKS[Fate(c.fate)].glyph) for d, c in placed if c.fate == Fate.FINISHED]
     close = [((s.depth + 0.37, s.cut), "⚠") for s in steps if s.close_call and s.cut is not None]
@@ -76,7 +79,7 @@ def score_traces(record: Record, placed: Sequence[Placed], boxes: Sequence[Box])
     hovered = [(depth, cell.score, drawn[depth, cell.row]) for depth, cell in placed if (depth, cell.row) in drawn]
     dots = {"size": 5, "color": rgba(style.GREY, 0.8)}
     return [
-        *lines("sums", kept, rgba(style.BLUE, 0.85), 1.4, **SCORE_AXES),
+        *sums,
         *lines("cuts", cuts, rgba(style.RED), 1.4, "dot", name="cut line", **SCORE_AXES),
         *points("dropped", dropped, "markers", marker=dots, **SCORE_AXES),
         *texts("ends", ends + close, "middle right", 11, **SCORE_AXES),

@@ -25,13 +25,17 @@ def to_svg(figure: dict[str, Any]) -> str:
         for value in yaxis.get("tickvals", []):
             parts.append(f'<path d="M{left} {y(value):.1f}H{right}" stroke="#e4e6ea"/>')
             parts.append(_text(left - 4, y(value), f"{value:g}", "end"))
-        if suffix != "2":
+        if suffix == "2":
+            title = _text(0, 0, yaxis["title"]["text"])
+            parts.append(f'<g transform="translate(10 {(top + bottom) / 2:.0f}) rotate(-90)">{title}</g>')
+        else:
             names = xaxis.get("ticktext") or [f"{value:g}" for value in xaxis["tickvals"]]
             parts += [
                 _text(x(v), bottom + 9 if suffix else top - 8, n) for v, n in zip(xaxis["tickvals"], names, strict=True)
             ]
         parts.append(f'<clipPath id="c{suffix}"><path d="M{left} {top:.0f}H{right}V{bottom:.0f}H{left}z"/></clipPath>')
         traces = [trace for trace in figure["data"] if trace.get("yaxis", "y") == f"y{suffix}"]
+        traces = [trace for trace in traces if trace.get("cliponaxis", True)]  # the caption invites a click
         parts += [
             f'<g clip-path="url(#c{suffix})">',
             *(part for trace in traces for part in _trace(trace, x, y)),

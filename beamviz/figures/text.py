@@ -20,7 +20,7 @@ def shared_start(record: Record, texts: list[tuple[int, ...]]) -> int:
 def text_tree(record: Record) -> str:
     """The results at the cursor, with shared beginnings written once, and then in full with their arithmetic."""
     results = record.results(record.position)
-    lines = [visible(record.prompt.text[-100:])]
+    lines = ["…" * (len(record.prompt.text) > 100) + visible(record.prompt.text[-100:])]
     stack = _branches(list(enumerate(results, 1)), 0, "")
     while stack:
         group, start, indent, last = stack.pop()

@@ -115,7 +115,7 @@ def _word_traces(boxes: Sequence[Box], cells: int) -> list[Trace]:
         *traces,
         *texts("shares", shares, "middle left", 9, opacity=0.75),
         *texts("glyphs", glyphs, "middle right", 12),
-        *texts("badges", badges, "middle left", 10),
+        *texts("badges", badges, "middle left", 12),
         *lines("struck", struck, rgba(style.RED), 1.4),
         *points("targets", [(b.x, b.y) for b in boxes], "none", hovertext=[b.hover for b in boxes], customdata=keys),
     ]

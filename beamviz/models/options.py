@@ -13,6 +13,7 @@ from beamviz.record.settings import CODE, OWN, WARPERS, Setting, Settings, brief
 _SPEECH = ("language", "task", "return_timestamps")
 _KNOWN = {name for name in GenerationConfig().to_dict() if not name.startswith("_")} - {"transformers_version"}
 _DEFAULTS = {"do_sample": False, "length_penalty": 1.0, "early_stopping": False}
+_NEUTRAL = _DEFAULTS | {"diversity_penalty": 0, "temperature": 1, "top_p": 1, "min_length": 0, "min_new_tokens": 0}
 
 _KEEPS_STATE = "it keeps state between steps, so it cannot be rewound"
 _OTHER_ALGORITHM = "it selects another decoding algorithm"
@@ -105,7 +106,7 @@ def without_effect(settings: Settings) -> dict[str, str]:
     chosen = {name: value for name, value in settings.chosen().items() if value is not None}
     if settings.value("max_new_tokens") is not None:
         reasons["max_length"] = "max_new_tokens takes precedence"
-    return {name: reasons[name] for name in chosen if name in reasons and chosen[name] != _DEFAULTS.get(name)}
+    return {name: reasons[name] for name in chosen if name in reasons and chosen[name] != _NEUTRAL.get(name)}
 
 
 def notices(settings: Settings) -> list[str]:

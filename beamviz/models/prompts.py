@@ -133,7 +133,7 @@ def _speech(subject: Subject, prompt: Any, audio: Any, window: Any) -> Prompt:
             raise ValueError("The features span more than one window; pass audio= with audio_window=(start, end).")
         return Prompt("audio", "audio", (), inputs, True)
     if audio is None or prompt is not None:
-        raise ValueError(f"{subject.name} listens: give audio= (a path, or samples with their rate) and no prompt.")
+        raise ValueError(f"{subject.name} listens: give audio= (--audio) instead of a text prompt.")
     extractor = subject.feature_extractor
     if extractor is None:
         raise ValueError("Audio needs the model's processor; pass it as tokenizer=.")

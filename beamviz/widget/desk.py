@@ -20,19 +20,19 @@ class Desk:
     """The search on show, the others that can be switched to, and the view."""
 
     def __init__(self, search: Search) -> None:
-        self._originals: list[Search] = []
+        self._searches: list[Search] = []
         self.view = figure.View(width=760)
         self.show(search)
 
     @property
     def searches(self) -> list[Search]:
-        """Every branch of every search that has been on show."""
-        return [branch for original in self._originals for branch in original.branches]
+        """Every branch of every search that has been on show, in an order that only ever grows."""
+        families = dict.fromkeys(search.branches[0] for search in (*self._searches, self.search))
+        self._searches += [branch for first in families for branch in first.branches if branch not in self._searches]
+        return self._searches
 
     def show(self, search: Search) -> None:
         """Switch to a search."""
-        if search.branches[0] not in self._originals:
-            self._originals.append(search.branches[0])
         self.search, self.record = search, search._record
         self.view = figure.View(self.view.width, wanted=next(reversed(search.explanations), None))
         self.mode: str | None = None  # "play" or "run" while the search moves by itself

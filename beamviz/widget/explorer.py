@@ -1,5 +1,6 @@
 """The widget itself: it lays the parts out, runs their actions one at a time, and redraws."""
 
+import functools
 import threading
 import warnings
 import weakref
@@ -33,17 +34,19 @@ class Explorer(w.VBox):
         self._lock, self._acting = threading.RLock(), False
         self._desk = desk = Desk(search)
         self._canvas, self._still = Canvas(self._on_event), Still()
-        self._transport, self._form = Transport(desk, self._act), Form(desk, self._act)
-        self._fork = ForkTool(desk, self._act, self._say)
+        below = functools.partial(self._act, below=True)
+        self._transport, self._form = Transport(desk, self._act), Form(desk, self._act, below)
+        self._fork = ForkTool(desk, self._act, below, self._say)
         self._tools: dict[str, WhyNotTool | ForkTool | Form | ShareTool] = {
-            "Why not?": WhyNotTool(desk, self._act, self._say),
+            "Why not?": WhyNotTool(desk, below, self._say),
             "Fork": self._fork,
             "Settings": self._form,
-            "Share": ShareTool(desk, self._act, self._canvas),
+            "Share": ShareTool(desk, below, self._canvas),
         }
         self._header, self._sentence, self._error, self._trunk, self._selected, self._lists = (
             w.HTML() for _ in range(6)
         )
+        self._status = w.HTML()  # progress and errors of the tabs, beside them
         stage = styled(w.VBox([self._canvas, self._transport.scrollers]), "bv-stage")
         side = styled(w.Box([w.VBox([self._selected, self._fork.on_node, self._lists])]), "bv-side")
         self.children = (
@@ -55,6 +58,7 @@ class Explorer(w.VBox):
             self._sentence,
             self._trunk,
             styled(w.HBox([stage, side]), "bv-main"),
+            self._status,
             w.Tab([tool.widget for tool in self._tools.values()], titles=tuple(self._tools)),
         )
         self.add_class("beamviz")
@@ -74,7 +78,7 @@ class Explorer(w.VBox):
         display(self._repr_mimebundle_() | {"text/plain": repr(self)}, raw=True)
         self._still.display(self._figure, repr(self.search))
 
-    def _act(self, action: Callable[[], Any], *, quiet: bool = False) -> None:
+    def _act(self, action: Callable[[], Any], *, quiet: bool = False, below: bool = False) -> None:
         """Run an action and redraw. A `quiet` one is not the viewer's doing, and leaves an error on show."""
         with self._lock:
             if self._acting:  # the redraw is setting a control, or the action is moving the search
@@ -85,7 +89,8 @@ class Explorer(w.VBox):
                 with self.search._engine.lock:
                     problem = self._attempt(self._redraw) or problem
                 if problem or not quiet:
-                    self._error.value = panels.block("bv-error", problem)
+                    shown = panels.block("bv-error", problem)
+                    self._error.value, self._status.value = ("", shown) if below else (shown, "")
             finally:
                 self._acting = False
 
@@ -102,7 +107,7 @@ class Explorer(w.VBox):
         return ""
 
     def _say(self, status: str) -> None:
-        self._sentence.value = panels.block("bv-sentence", status)
+        self._status.value = panels.block("bv-notice", status)
 
     def _redraw(self) -> None:
         desk, record = self._desk, self._desk.record

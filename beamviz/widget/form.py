@@ -28,7 +28,7 @@ _NUMBERS: dict[str, tuple[str, float]] = {
 class Form:
     """The top row, with the prompt, and the Settings tab. Only fields that the viewer changed are applied."""
 
-    def __init__(self, desk: Desk, act: Act) -> None:
+    def __init__(self, desk: Desk, act_above: Act, act: Act) -> None:
         self._desk = desk
         self._record: Record | None = None
         self._filled: dict[str, Any] = {}
@@ -44,6 +44,7 @@ class Form:
             "do_sample": w.Checkbox(description="do_sample", indent=False),
             "force_words": text_field("forced words, separated by commas"),
         }
+        fields["seed"].add_class("bv-long")
         self._table = w.HTML()
         restart = "Start over with these; the present search stays as a branch"
         self.top = row(
@@ -51,7 +52,7 @@ class Form:
             self.prompt,
             fields["num_beams"],
             fields["max_new_tokens"],
-            button("Apply", act, self.apply, restart),
+            button("Apply", act_above, self.apply, restart),
         )
         self.widget = w.VBox(
             [
@@ -135,6 +136,8 @@ class Form:
 
     def _changes(self) -> dict[str, Any]:
         changes = {name: field.value for name, field in self.fields.items() if field.value != self._filled[name]}
+        if changes.get("do_sample") or changes.get("strategy") == "stochastic":
+            changes["seed"] = self.fields["seed"].value  # the one on show, not a new random one
         if "force_words" in changes:
             groups = [
                 [word.strip() for word in item.split("|")] for item in changes["force_words"].split(",") if item.strip()

@@ -7,6 +7,7 @@ import ipywidgets as w
 
 from beamviz.figures import page
 from beamviz.figures.listing import text_html
+from beamviz.record.explanation import Explanation
 from beamviz.record.record import Record
 from beamviz.record.vocabulary import quote
 from beamviz.widget import panels
@@ -22,6 +23,7 @@ class WhyNotTool:
 
     def __init__(self, desk: Desk, act: Act, say: Say) -> None:
         self._desk, self._say = desk, say
+        self._shown: Explanation | None = None
         self.text = text_field("the text you wanted")
         self.kind = w.Dropdown(
             options=[("as a beginning", False), ("as a whole output", True)], value=desk.record.prompt.encoder_decoder
@@ -38,6 +40,9 @@ class WhyNotTool:
     def update(self) -> None:
         """Show the answer whose path is drawn."""
         wanted = self._desk.view.wanted
+        if wanted is not None and wanted is not self._shown:  # perhaps asked from code, or on another branch
+            self.text.value = wanted.text
+        self._shown = wanted
         self.answer.value = panels.block(
             "bv-answer", f"{wanted.verdict.replace('_', ' ').capitalize()}. {wanted}" if wanted else ""
         )
@@ -57,19 +62,23 @@ class WhyNotTool:
 class ForkTool:
     """Ways to branch, and to switch between and compare branches."""
 
-    def __init__(self, desk: Desk, act: Act, say: Say) -> None:
+    def __init__(self, desk: Desk, act_above: Act, act: Act, say: Say) -> None:
         self._desk, self._say = desk, say
         self.text = text_field("a continuation of the selected node, or else of the best beam")
-        self.branch = on_change(w.Dropdown(description="branch"), act, lambda index: desk.show(desk.searches[index]))
-        self.rival = on_change(w.Dropdown(description="compare with"), act, self._compare)
+        self.branch = on_change(
+            w.Dropdown(description="branch"), act_above, lambda index: desk.show(desk.searches[index])
+        )
+        self.rival = on_change(w.Dropdown(description="compare with"), act_above, self._compare)
         self.switcher = row(self.branch, self.rival)
         self.on_node = row(
-            button("Continue from this node", act, lambda: desk.fork(node=desk.view.selected)),
-            button("Ban this token", act, desk.ban_selected, "Fork from just before this node, with its token banned"),
+            button("Continue from this node", act_above, lambda: desk.fork(node=desk.view.selected)),
+            button(
+                "Ban this token", act_above, desk.ban_selected, "Fork from just before this node, with its token banned"
+            ),
         )
         self.report = w.HTML()
         self._report: tuple[Record | None, str] = None, ""
-        typed = button("Fork with this text", act, lambda: desk.fork(force=self.text.value, node=desk.view.selected))
+        typed = button("Fork with this text", act, self._force)
         alike = button(
             "Mark look-alike beams",
             act,
@@ -113,6 +122,11 @@ class ForkTool:
             and not desk.comparison,
         )
         self.report.value = panels.block("bv-trunk", self._report[1] if self._report[0] is desk.record else "")
+
+    def _force(self) -> None:
+        if not self.text.value:
+            raise ValueError("Type the text to continue with first.")
+        self._desk.fork(force=self.text.value, node=self._desk.view.selected)
 
     def _compare(self, index: int) -> None:
         self._say("Finishing both searches…")

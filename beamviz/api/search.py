@@ -1,4 +1,4 @@
-"""`Search` and its companions: a thin public face on the layers below."""
+"""`Search`: a thin public face on the layers below."""
 
 import os
 import warnings
@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
 
-from beamviz.analysis import comparing, look_alikes, reproducing
+from beamviz.analysis import look_alikes, reproducing
 from beamviz.analysis.why_not import why_not, with_smallest_width
-from beamviz.figures import figure, overlay, page
+from beamviz.figures import figure, page
 from beamviz.models.loading import LOAD_OPTIONS, load_subject
 from beamviz.models.options import check_names
 from beamviz.models.prompts import is_text
@@ -19,7 +19,7 @@ from beamviz.record import archive
 from beamviz.record.atomic import replacing
 from beamviz.record.explanation import Explanation
 from beamviz.record.record import Execution
-from beamviz.record.settings import Settings, Unsaved, check_values
+from beamviz.record.settings import Settings, check_values
 from beamviz.record.step import Hypothesis, NextToken, Step
 from beamviz.search import forking, resuming
 from beamviz.search.engine import Engine
@@ -293,82 +293,3 @@ class Search:
 
 class NoticeWarning(UserWarning):
     """Carries one of `Search.notices`."""
-
-
-class Comparison:
-    """Two searches side by side; made by `compare`. ``str()`` tells it in plain words.
-
-    Attributes
-    ----------
-    step
-        The first step at which one search keeps a beam that the other drops, counting only as many of the best
-        beams as the narrower search holds. None if there is no such step.
-    margin
-        The difference in running sum that decided it, if one did.
-    results
-        Both lists of results.
-    dropped
-        What each search did with the other's winner: its ``outcome``, ``step``, ``rank`` and ``margin``. None where
-        they have the same winner.
-    """
-
-    def __init__(self, a: Search, b: Search) -> None:
-        self._records = a._record, b._record
-        self._parting = parting = comparing.compare(a._engine, b._engine)
-        self.step, self.margin, self.results, self.dropped = (
-            parting.step,
-            parting.margin,
-            parting.results,
-            parting.dropped,
-        )
-
-    def __repr__(self) -> str:
-        return self._parting.sentence
-
-    def figure(self, *, first_step: int | None = None, width: int = 1100) -> "go.Figure":
-        """Both searches' surviving beams as one tree, in a window around the step where they part."""
-        return overlay.standalone(self._records, self._parting, first_step, width)
-
-
-def compare(a: Search, b: Search) -> Comparison:
-    """Compare two searches of one prompt, under any settings, dtypes, or models with one tokenizer.
-
-    Both are recorded to their ends; their cursors stay.
-    """
-    if not (isinstance(a, Search) and isinstance(b, Search)):
-        raise TypeError(f"compare takes two Search objects, not {type(a).__name__} and {type(b).__name__}.")
-    first, second = sorted((a, b), key=lambda search: id(search._engine.lock))  # one order of locking
-    with first._engine.lock, second._engine.lock:
-        comparison = Comparison(a, b)
-    a._notify()
-    b._notify()
-    return comparison
-
-
-def load(path: Path, model: Any = None, tokenizer: Any = None, device: Any = None, **code: Any) -> Search:
-    """Open a saved search. It can be shown and read as it is; with its model, it can also go on.
-
-    Parameters
-    ----------
-    path
-        A file written by `Search.save`.
-    model, tokenizer, device
-        As for `Search`. A model other than the one that made the search is refused.
-    **code
-        The settings that held code, such as ``logits_processor``, which a file does not keep; and the options for
-        loading a model by name.
-    """
-    saved = archive.read(path)
-    options = {name: code.pop(name) for name in LOAD_OPTIONS if name in code}
-    unsaved = {name for record in saved.records for name, s in record.settings.items() if isinstance(s.value, Unsaved)}
-    if strays := code.keys() - unsaved:
-        raise TypeError(f"{min(strays)} is not a setting that this file left out; to change settings, fork the search.")
-    subject = None
-    if model is not None:
-        if isinstance(model, str | os.PathLike):
-            options.setdefault("dtype", saved.records[0].execution.dtype)
-        subject = load_subject(model, tokenizer, device, **options)
-    family: list[Search] = []
-    for engine in resuming.engines_for(saved, subject, code):
-        Search._around(engine, family)._fingerprint = saved.fingerprint
-    return family[saved.current]

@@ -1,0 +1,39 @@
+"""`load`: a saved search as a `Search` again."""
+
+import os
+from typing import Any
+
+from beamviz.api.search import Path, Search
+from beamviz.models.loading import LOAD_OPTIONS, load_subject
+from beamviz.record import archive
+from beamviz.record.settings import Unsaved
+from beamviz.search import resuming
+
+
+def load(path: Path, model: Any = None, tokenizer: Any = None, device: Any = None, **code: Any) -> Search:
+    """Open a saved search. It can be shown and read as it is; with its model, it can also go on.
+
+    Parameters
+    ----------
+    path
+        A file written by `Search.save`.
+    model, tokenizer, device
+        As for `Search`. A model other than the one that made the search is refused.
+    **code
+        The settings that held code, such as ``logits_processor``, which a file does not keep; and the options for
+        loading a model by name.
+    """
+    saved = archive.read(path)
+    options = {name: code.pop(name) for name in LOAD_OPTIONS if name in code}
+    unsaved = {name for record in saved.records for name, s in record.settings.items() if isinstance(s.value, Unsaved)}
+    if strays := code.keys() - unsaved:
+        raise TypeError(f"{min(strays)} is not a setting that this file left out; to change settings, fork the search.")
+    subject = None
+    if model is not None:
+        if isinstance(model, str | os.PathLike):
+            options.setdefault("dtype", saved.records[0].execution.dtype)
+        subject = load_subject(model, tokenizer, device, **options)
+    family: list[Search] = []
+    for engine in resuming.engines_for(saved, subject, code):
+        Search._around(engine, family)._fingerprint = saved.fingerprint
+    return family[saved.current]
