@@ -5,6 +5,7 @@ import torch
 import transformers as tf
 from torch.overrides import TorchFunctionMode
 
+import beamviz
 from beamviz import Search
 from beamviz.models.fast import kernels
 from beamviz.models.fast.cache import TreeCache
@@ -221,3 +222,13 @@ def test_the_map_on_cuda():
     table = TensorDictMap("k")
     table[TensorDict(k=numbers % 1000, batch_size=[5000])] = TensorDict(v=numbers, batch_size=[5000])
     assert torch.equal(table[TensorDict(k=numbers[:1000], batch_size=[1000])]["v"], numbers[4000:])
+
+
+def test_an_audit_does_not_choose_kernels_by_timing(monkeypatch):
+    monkeypatch.delenv("BEAMVIZ_KERNELS", raising=False)
+    offered = []
+    race = kernels.Tuner._race
+    monkeypatch.setattr(kernels.Tuner, "_race", lambda self, *args: offered.append(self._names) or race(self, *args))
+    beamviz.audit(wide_model(), [([4, 5], [6])], max_new_tokens=3, progress=False)
+    assert offered
+    assert all(len(names) == 1 for names in offered)

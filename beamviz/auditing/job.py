@@ -8,6 +8,7 @@ import torch
 
 from beamviz.analysis.why_not import why_not
 from beamviz.auditing.rows import Row
+from beamviz.models.fast.kernels import repeatable_kernels
 from beamviz.models.loading import Subject
 from beamviz.models.options import notices, resolve
 from beamviz.record.archive import encode_value
@@ -77,7 +78,8 @@ class Job:
         if row.problem:
             return {"verdict": "error", "error": row.problem}
         try:
-            engine = self.open(row.source, width).complete()
+            with repeatable_kernels():  # so that any rank, in any run, gives the very same row
+                engine = self.open(row.source, width).complete()
             answer = why_not(engine, self.wanted(row.reference), self.complete)
         except (ValueError, TypeError, LookupError, torch.OutOfMemoryError) as error:
             return {"verdict": "error", "error": f"Row {row.index}: {error}"}

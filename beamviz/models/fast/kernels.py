@@ -2,7 +2,9 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import psutil
@@ -69,12 +71,25 @@ def _free_memory() -> int:
     return free
 
 
+_repeatable = ContextVar("repeatable", default=False)
+
+
+@contextmanager
+def repeatable_kernels() -> Iterator[None]:
+    """Do not choose by timing, which would let the last digits of scores differ from one process to the next."""
+    token = _repeatable.set(True)
+    try:
+        yield
+    finally:
+        _repeatable.reset(token)
+
+
 def allowed_kernels() -> list[str]:
     """The kernels to choose from: all, or those that ``BEAMVIZ_KERNELS`` lists."""
     names = [name.strip() for name in os.environ.get("BEAMVIZ_KERNELS", "").split(",") if name.strip()]
     if strays := set(names) - KERNELS.keys():
         raise ValueError(f"BEAMVIZ_KERNELS names {sorted(strays)}; the kernels are {', '.join(KERNELS)}.")
-    return names or list(KERNELS)
+    return names or (["packed"] if _repeatable.get() else list(KERNELS))
 
 
 class Tuner:

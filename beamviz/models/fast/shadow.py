@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
@@ -20,24 +21,30 @@ _RELATIVE = ("t5", "mt5")
 _LEARNED = ("bart", "mbart")
 FAMILIES = (*DECODER_ONLY, *_RELATIVE, *_LEARNED, "whisper")
 _ATTENTION = "beamviz_tree"
+_FEWEST_FUSED = 4  # queries; with fewer, the last digits of the fused CPU kernel depend on the number of threads
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float | None = None, **_: Any
 ) -> tuple[Tensor, None]:
     """Attention that never copies shared key heads. T5's position bias arrives inside `mask`."""
-    attend = torch.nn.functional.scaled_dot_product_attention
-    heads, length = query.shape[1:3]
-    groups = heads // key.shape[1]
-    if mask is None:  # a prompt, or cross-attention
-        causal = length > 1 and getattr(module, "is_causal", False)
-        out = attend(query, key, value, is_causal=causal, scale=scaling, enable_gqa=groups > 1)
-    elif groups > 1:
-        stacked = query.reshape(1, key.shape[1], groups * length, -1)  # [1, key heads, groups * length, size]
-        out = attend(stacked, key, value, mask.repeat(1, 1, groups, 1), scale=scaling).reshape(1, heads, length, -1)
+    heads, length, size = query.shape[1:]
+    groups, scale = heads // key.shape[1], size**-0.5 if scaling is None else scaling
+    causal = mask is None and getattr(module, "is_causal", False)  # a prompt; cross-attention has no mask either
+    if causal and length >= _FEWEST_FUSED:
+        out = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=groups > 1)
+        return out.transpose(1, 2).contiguous(), None
+    if causal:
+        mask = query.new_full((1, 1, length, length), -torch.inf).triu(1)
+    if groups > 1:
+        query = query.reshape(1, key.shape[1], groups * length, size)
+        mask = None if mask is None else mask.repeat(1, 1, groups, 1)
+    if query.shape[2] < _FEWEST_FUSED and query.is_cpu and query.dtype == torch.float32:
+        weights = query @ key.transpose(2, 3) * scale
+        out = (weights if mask is None else weights + mask).softmax(-1) @ value
     else:
-        out = attend(query, key, value, mask, scale=scaling)
-    return out.transpose(1, 2).contiguous(), None
+        out = scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    return out.reshape(1, heads, length, -1).transpose(1, 2).contiguous(), None
 
 
 class _NoPositions(torch.nn.Module):
