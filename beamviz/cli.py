@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import beamviz
+from beamviz.record.atomic import check_target, replacing
 from beamviz.record.vocabulary import visible
 
 if TYPE_CHECKING:
@@ -190,7 +191,6 @@ def export(
     from beamviz import api
     from beamviz.auditing.spreadsheet import write_csv
     from beamviz.figures import figure, svg
-    from beamviz.record.atomic import replacing
 
     search = api.load(saved)
     search.seek(len(search.steps))
@@ -235,8 +235,7 @@ def _check_targets(*targets: Path | None, reading: tuple[Path | None, ...] = ())
     """Refuse, before any work, an output that cannot be written or that would replace an input or another output."""
     taken = {path.resolve() for path in reading if path}
     for target in filter(None, targets):
-        if target.is_dir() or not target.parent.is_dir():
-            raise ValueError(f"Cannot write {target}: give the path of a file in a folder that exists.")
+        check_target(target)
         if target.resolve() in taken:
             raise ValueError(f"{target} is given twice, and would be overwritten.")
         taken.add(target.resolve())

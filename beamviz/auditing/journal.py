@@ -9,6 +9,8 @@ from typing import Any
 
 import filelock
 
+from beamviz.record.atomic import check_target
+
 _FORMAT = {"format": "beamviz-audit", "version": 1}
 
 
@@ -42,8 +44,7 @@ class Journal:
     @contextmanager
     def writing(self, setup: dict[str, Any]) -> Iterator[None]:
         """Start the journal, or make an existing one of the same `setup` ready to go on; no one else may meanwhile."""
-        if self.path.is_dir() or not self.path.parent.is_dir():
-            raise ValueError(f"Cannot write {self.path}: give the path of a file in a folder that exists.")
+        check_target(self.path)
         lock = filelock.FileLock(self.path.with_name(f".{self.path.name}.lock"))
         try:
             lock.acquire(timeout=0)
