@@ -54,6 +54,7 @@ class Job:
             },
         }
 
+    @repeatable_kernels()  # so that any rank, in any run, gives the same row, and so does opening it again
     def open(self, source: Any, width: int) -> Engine:
         """The search for one source."""
         settings = self.settings | {"num_beams": width}
@@ -78,8 +79,7 @@ class Job:
         if row.problem:
             return {"verdict": "error", "error": row.problem}
         try:
-            with repeatable_kernels():  # so that any rank, in any run, gives the very same row
-                engine = self.open(row.source, width).complete()
+            engine = self.open(row.source, width).complete()
             answer = why_not(engine, self.wanted(row.reference), self.complete)
         except (ValueError, TypeError, LookupError, torch.OutOfMemoryError) as error:
             return {"verdict": "error", "error": f"Row {row.index}: {error}"}
