@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from beamviz.record.entries import End, Fate
+from beamviz.record.entries import End, Fate, final_score
 from beamviz.record.record import Record
 from beamviz.record.settings import brief
 from beamviz.record.step import Step
@@ -44,7 +44,7 @@ def percent(log_prob: float) -> str:
 
 def arithmetic(total: float, length: int, penalty: float) -> str:
     """How a sum becomes a final score."""
-    return f"{total:.3f} / {length}^{penalty:g} = {total / length**penalty:.4f}"
+    return f"{total:.3f} / {length}^{penalty:g} = {final_score(total, length, penalty):.4f}"
 
 
 def token_words(record: Record, tokens: Sequence[int]) -> str:

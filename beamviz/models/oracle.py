@@ -8,7 +8,7 @@ from torch import Tensor
 from beamviz.models.compat import without_whisper_chatter
 from beamviz.models.prepare import call_keywords
 from beamviz.models.session import Session
-from beamviz.record.entries import RULED_OUT
+from beamviz.record.entries import RULED_OUT, final_score
 from beamviz.record.settings import Settings
 
 
@@ -53,6 +53,6 @@ def run_generate(session: Session, settings: Settings) -> Generated:
     real = [
         (tuple(row[:length]), score)
         for row, length, score in zip(rows, lengths, output.sequences_scores.tolist(), strict=True)
-        if length and min(score, score * length**penalty) > RULED_OUT / 2
+        if length and min(score, final_score(score, length, -penalty)) > RULED_OUT / 2
     ]
     return Generated([row for row, _ in real], [score for _, score in real], beams)

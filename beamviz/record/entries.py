@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
@@ -57,6 +58,12 @@ ENTRY = np.dtype(
 
 #: One of the likeliest next tokens of a beam, before and after the rules.
 OUTLOOK = np.dtype([("parent", "i8"), ("token", "i4"), ("before", "f4"), ("after", "f4"), ("rule", "i2")], align=True)
+
+
+def final_score(total: Any, length: Any, penalty: float) -> Any:
+    """The score of a text with this sum and length. It keeps the type of `total`, so float32 rounds as in `generate`."""
+    factor = length**penalty
+    return total / (total.dtype.type(factor) if isinstance(total, np.ndarray | np.generic) else factor)
 
 
 def is_real(entries: np.ndarray | dict[str, np.ndarray]) -> np.ndarray:

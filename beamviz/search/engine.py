@@ -12,7 +12,7 @@ from beamviz.models.loading import Subject
 from beamviz.models.options import config_values, notices, resolve
 from beamviz.models.prompts import read_prompt
 from beamviz.models.session import Session, open_session
-from beamviz.record.entries import Frontier, is_real, no_entries
+from beamviz.record.entries import Frontier, final_score, is_real, no_entries
 from beamviz.record.record import Record, Steering
 from beamviz.record.settings import Settings
 from beamviz.record.step import NextToken, Step
@@ -131,7 +131,7 @@ class Engine:
         if position and record.settings_at(position).value("length_penalty") != stepper.plan.length_penalty:
             pool = frontier.pool.copy()
             real = is_real(pool) & (pool["end"] > 0)
-            pool["final"][real] = pool["score"][real] / pool["depth"][real] ** stepper.plan.length_penalty
+            pool["final"][real] = final_score(pool["score"][real], pool["depth"][real], stepper.plan.length_penalty)
             frontier = Frontier(frontier.rows, pool)
         if position and not self._reshapes():
             return frontier

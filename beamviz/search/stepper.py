@@ -10,7 +10,17 @@ from torch import Tensor
 from beamviz.models.compat import SORTS_DRAWS
 from beamviz.models.rules import Rules, Scored
 from beamviz.models.session import Session
-from beamviz.record.entries import ENTRY, OUTLOOK, RULED_OUT, Fate, Frontier, best_first, is_real, no_entries
+from beamviz.record.entries import (
+    ENTRY,
+    OUTLOOK,
+    RULED_OUT,
+    Fate,
+    Frontier,
+    best_first,
+    final_score,
+    is_real,
+    no_entries,
+)
 from beamviz.record.record import Record
 from beamviz.record.step import Step
 from beamviz.search.trail import Trail
@@ -140,7 +150,7 @@ class Stepper:
         for name in host.keys() & {"key", "score", "end", "gain", "priority"}:
             entries[name] = host[name]
         with np.errstate(over="ignore"):  # fillers may overflow to -inf
-            entries["final"] = entries["score"] / np.float32(turn.depth**self.plan.length_penalty)
+            entries["final"] = final_score(entries["score"], turn.depth, self.plan.length_penalty)
         if "penalised" in host:
             entries["rule"][host["penalised"] > 0] = len(self._rule_names) - 1
         return entries

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from beamviz.record.entries import ENTRY, RULED_OUT, End, Fate, Frontier, is_real
+from beamviz.record.entries import ENTRY, RULED_OUT, End, Fate, Frontier, final_score, is_real
 from beamviz.strategies.protocol import Outcome, Plan, Turn, draw, mark_ended, padded
 from beamviz.strategies.topk import chunking_pays, top_totals
 
@@ -12,7 +12,7 @@ from beamviz.strategies.topk import chunking_pays, top_totals
 def best_reachable(plan: Plan, total: float, depth: int) -> np.float32:
     """`generate`'s guess at the best score that a running sum can still end with."""
     hopeful = plan.early_stopping == "never" and plan.length_penalty > 0
-    return np.float32(total) / np.float32((plan.max_steps if hopeful else depth) ** plan.length_penalty)
+    return final_score(np.float32(total), plan.max_steps if hopeful else depth, plan.length_penalty)
 
 
 class BeamSearch:
@@ -45,7 +45,7 @@ class BeamSearch:
         ended = picks["end"] > 0
         running = picks["score"] + ended * RULED_OUT
         eligible = ended & (torch.arange(count, device=ended.device) < plan.width)
-        finals = picks["score"] / turn.depth**plan.length_penalty + ~eligible * RULED_OUT
+        finals = final_score(picks["score"], turn.depth, plan.length_penalty) + ~eligible * RULED_OUT
         pool_scores, pool = torch.cat([turn.tensor(turn.frontier.pool["final"]), finals]).topk(plan.width)
         running, kept = running.topk(plan.width)
         return picks | {"kept": kept, "running": running, "pool": pool, "pool_scores": pool_scores}

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from beamviz.record.entries import Fate, Frontier, best_first, is_real, no_entries
+from beamviz.record.entries import Fate, Frontier, best_first, final_score, is_real, no_entries
 from beamviz.record.step import Step
 from beamviz.strategies.protocol import Outcome, Plan, Turn, mark_ended, padded
 
@@ -109,7 +109,8 @@ class ExactSearch:
 
     def _bound(self, sums: np.ndarray | float, depth: int) -> np.ndarray | float:
         """The best final score of any text that extends a prefix of this sum and depth."""
-        return sums / (self.plan.max_steps if self.plan.length_penalty > 0 else depth + 1) ** self.plan.length_penalty
+        penalty = self.plan.length_penalty
+        return final_score(sums, self.plan.max_steps if penalty > 0 else depth + 1, penalty)
 
     def _floor(self, pool: np.ndarray) -> float:
         # A little under the baseline, so that the search walks to that text itself if it is the best.
