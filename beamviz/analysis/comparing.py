@@ -118,7 +118,7 @@ def _first_difference(engines: list[Engine]) -> tuple[int | None, float | None, 
     A wider search always keeps more, so only its best are counted, as many as the narrower one has.
     """
     records = [engine.record for engine in engines]
-    width = min(record.settings.value("num_beams") for record in records)
+    width = min(record.settings.num_beams for record in records)
     depths = [max((step.depth for step in record.steps), default=0) for record in records]
     for depth in range(1, min(depths) + 1):
         kept = [survivors(record, depth) for record in records]

@@ -87,7 +87,7 @@ def score_text(engine: Engine, tokens: Sequence[int]) -> Scores:
     record, session = engine.record, engine.stepper.session
     ids, logits = session.ids([tokens]), session.logits_along(tokens[:-1], len(tokens))
     keys, start = record.tree.spell(record.root, tokens), len(record.prompt.start)
-    penalised = record.settings.value("num_beam_groups", 1) > 1
+    penalised = record.settings.num_beam_groups > 1
     raw: list[float] = []
     sums: list[float] = []
     for place, token in enumerate(tokens):

@@ -52,12 +52,9 @@ def equivalent_settings(record: Record) -> Settings | str:
         branch = branch.parent
     if not record.steering.bans:
         return record.settings
-    eos = record.settings.value("eos_token_id", [])
-    if any(
-        len(banned) == 1 and banned[0] in (eos if isinstance(eos, list) else [eos]) for banned in record.steering.bans
-    ):
+    if any(len(banned) == 1 and banned[0] in record.settings.eos for banned in record.steering.bans):
         return "bad_words_ids cannot ban an EOS token; use min_new_tokens"
-    words = [*record.settings.value("bad_words_ids", []), *map(list, record.steering.bans)]
+    words = [*record.settings.bad_words_ids, *map(list, record.steering.bans)]
     return Settings({**record.settings, "bad_words_ids": Setting(words, "caller")})
 
 
@@ -69,14 +66,14 @@ def generate_call(record: Record) -> str:
     if isinstance(settings, str):
         return f"# No generate call reproduces this search: {settings}."
     keywords = generate_keywords(settings)
-    if record.prompt.kind != "audio" and settings.value("num_beams") > 1:
-        keywords.setdefault("num_return_sequences", settings.value("num_beams"))
+    if record.prompt.kind != "audio" and settings.num_beams > 1:
+        keywords.setdefault("num_return_sequences", settings.num_beams)
     lines = [f"# {name}: {describe_code(value)!r}" for name, value in keywords.items() if not is_plain(value)]
     lines.append(_inputs_code(record))
-    if settings.value("do_sample"):
+    if settings.do_sample:
         lines.append(f"torch.manual_seed({settings.value('seed')})")
     arguments = [f"{name}={_literal(value) if is_plain(value) else name}" for name, value in keywords.items()]
-    arguments += ["tokenizer=tokenizer"] * bool(settings.value("stop_strings"))
+    arguments += ["tokenizer=tokenizer"] * bool(settings.stop_strings)
     return "\n".join([*lines, f"output = model.generate(**inputs, {', '.join(arguments)})"])
 
 

@@ -42,7 +42,7 @@ def judge(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> Ex
         rule = "force_words" if "force_words" in record.settings else "force_words_ids"
         return replace(base, verdict="banned", rule=rule, sentence=f"{quote(text)} lacks a word that {rule} requires.")
 
-    score = float(final_score(np.float32(scores.sums[-1]), len(tokens), record.settings.value("length_penalty")))
+    score = float(final_score(np.float32(scores.sums[-1]), len(tokens), record.settings.length_penalty))
     fate = measured_course(engine, tokens, scores)
     base = replace(base, score=score, outcome=fate.outcome)
     if is_returned(record, tokens, whole):
@@ -96,7 +96,7 @@ def _rival(record: Record, length: int, whole: bool) -> tuple[str, float | None]
     )
     if any(map(len, peers)):
         total = np.concatenate(peers)["score"].max()
-        return "the best beam of its length", float(final_score(total, length, record.settings.value("length_penalty")))
+        return "the best beam of its length", float(final_score(total, length, record.settings.length_penalty))
     finished = record.frontier(len(record.steps)).finished
     return "the winner", float(finished["final"][0]) if len(finished) else None
 

@@ -45,7 +45,7 @@ def with_smallest_width(
     settings, tokens = engine.record.settings, explanation.tokens
     start = engine.record.fork_at  # a fork's settings govern only its own steps
     since = f" after step {start}" if start else ""
-    groups = settings.value("num_beam_groups", 1)
+    groups = settings.num_beam_groups
     needs_two = any(name in settings for name in ("force_words", "force_words_ids", "candidates_per_beam"))
     for width in progress(range(max(groups, 1 + needs_two), cap + 1, groups)):
         rerun = engine.branch(

@@ -106,7 +106,7 @@ class Search:
 
     def __repr__(self) -> str:
         state = "done" if self.done else "running"
-        width = self.settings.value("num_beams")
+        width = self.settings.num_beams
         return f"Search({self.execution.model!r}, num_beams={width}, step {self.position}, {state})"
 
     def step(self) -> Step:

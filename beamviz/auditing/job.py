@@ -35,7 +35,7 @@ class Job:
         found = []
         for width in self.widths:
             settings = resolve(self.subject, self.settings | {"num_beams": width})
-            plan = Plan(width, 1, "", 1.0, False, settings.value("do_sample"), (), None, ())
+            plan = Plan(width, 1, "", 1.0, False, settings.do_sample, (), None, ())
             choose(settings, plan, self.subject.vocabulary)
             found.append(notices(settings))
         return [notice for notice in found[0] if all(notice in others for others in found)]

@@ -86,7 +86,7 @@ def audit(
         effective = resolve(subject, settings | ({"num_beams": widths[0]} if widths else {}))
         if "seed" in effective and effective["seed"].origin == "beamviz":  # resuming needs a seed that stays
             settings["seed"] = 0
-        job = Job(subject, prefix, widths or (effective.value("num_beams"),), complete, settings)
+        job = Job(subject, prefix, widths or (effective.num_beams,), complete, settings)
         notices = job.check()
         if ranks.rank:
             _work(ranks, job, None, iter(()), _led(ranks, int), total, False)

@@ -68,7 +68,7 @@ def standalone(record: Record, first_step: int | None, first_row: int | None, wi
 
 def usual_rows(record: Record) -> int:
     """The rows that a step needs, so that the figure keeps its height from the start."""
-    return min(style.MOST_ROWS, max(4, 2 * record.settings.value("num_beams")))
+    return min(style.MOST_ROWS, max(4, 2 * record.settings.num_beams))
 
 
 def _window(record: Record, layout: Layout, view: View, line: Any) -> Window:

@@ -28,6 +28,6 @@ def explain_cell(record: Record, cell: Cell) -> list[str]:
             verdict += f", by {CLOSE_CALL_WORDS.get(step.close_call)}"
     lines.append(verdict)
     if entry["end"] and fate != Fate.PRUNED:
-        penalty = record.settings_at(cell.step).value("length_penalty")
+        penalty = record.settings_at(cell.step).length_penalty
         lines.append(f"{END_WORDS[End(entry['end'])]}; score {arithmetic(cell.score, step.depth, penalty)}")
     return lines

@@ -33,7 +33,7 @@ def tokens_html(record: Record, tokens: Sequence[int], skip: int = 0) -> str:
 
 def hypothesis_list(record: Record, hypotheses: Sequence[Hypothesis], skip: int = 0) -> str:
     """Beams or results, each with its arithmetic."""
-    penalty, grouped = record.settings.value("length_penalty"), record.settings.value("num_beam_groups", 1) > 1
+    penalty, grouped = record.settings.length_penalty, record.settings.num_beam_groups > 1
     items = []
     for entry in hypotheses:
         facts = [f"group {group_name(entry.group)}"] * grouped

@@ -40,7 +40,7 @@ def cell_box(record: Record, column: Column, depth: int, cell: Cell, evicted: Co
     (label, hover), look, badge = column.words[cell.row], style.LOOKS[Fate(cell.fate)], ""
     if cell.key in evicted and cell.fate in (Fate.FINISHED, Fate.CUT_OFF):
         look, hover = style.LOOKS[Fate.EVICTED], hover + "<br>later evicted by a better text"
-    if record.settings_at(cell.step).value("num_beam_groups", 1) > 1 and not look.faint:
+    if record.settings_at(cell.step).num_beam_groups > 1 and not look.faint:
         look, badge = style.group_look(cell.group) if cell.fate == Fate.KEPT else look, style.group_name(cell.group)
     if cell.key in record.twins:
         badge, hover = badge + "≈", hover + "<br>≈ in nearly the same state as a better beam"

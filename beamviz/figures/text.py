@@ -33,7 +33,7 @@ def text_tree(record: Record) -> str:
         stack += _branches(longer, stop, indent + ("   " if last else "│  "))
     lines.append("")
     for place, result in enumerate(results, 1):
-        sums = arithmetic(result.log_prob, len(result.tokens), record.settings.value("length_penalty"))
+        sums = arithmetic(result.log_prob, len(result.tokens), record.settings.length_penalty)
         lines += [
             f"[{place}] {visible(result.text)}",
             f"    {sums}, {END_WORDS[End[str(result.finish_reason).upper()]]}",

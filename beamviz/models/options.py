@@ -78,20 +78,20 @@ def resolve(subject: Subject, given: Mapping[str, Any]) -> Settings:
     merged = {name: Setting(value, origin) for origin, layer in layers.items() for name, value in layer.items()}
     settings = Settings(merged)
     _refuse(subject, settings)
-    if settings.value("max_new_tokens") is None and settings.value("max_length") is None:
+    if settings.max_new_tokens is None and settings.max_length is None:
         merged["max_new_tokens"] = Setting(20, "default")
-    if settings.value("do_sample") and settings.value("strategy") != "stochastic":
+    if settings.do_sample and settings.strategy != "stochastic":
         merged.setdefault("top_k", Setting(50, "default"))
-    if settings.value("do_sample") or settings.value("strategy") == "stochastic":
+    if settings.do_sample or settings.strategy == "stochastic":
         merged.setdefault("seed", Setting(secrets.randbelow(2**31), "beamviz"))
     return Settings(merged)
 
 
 def without_effect(settings: Settings) -> dict[str, str]:
     """The user's settings that change nothing in this search, each with the reason."""
-    strategy, width = settings.value("strategy"), settings.value("num_beams")
+    strategy, width = settings.strategy, settings.num_beams
     reasons = dict.fromkeys(_IDLE, "it does not change which text is written")
-    if not settings.value("do_sample") and strategy in ("beam", "exact"):
+    if not settings.do_sample and strategy in ("beam", "exact"):
         reasons |= dict.fromkeys((*WARPERS, "seed"), "nothing is sampled; set do_sample=True")
     if strategy == "beam" and width == 1:
         reasons |= dict.fromkeys(("length_penalty", "early_stopping"), "one beam has no rivals; raise num_beams")
@@ -99,12 +99,12 @@ def without_effect(settings: Settings) -> dict[str, str]:
         reasons["early_stopping"] = f"{strategy} search has its own stopping rule"
     if strategy != "exact":
         reasons["node_budget"] = 'it bounds only strategy="exact"'
-    if settings.value("num_beam_groups", 1) == 1:
+    if settings.num_beam_groups == 1:
         reasons["diversity_penalty"] = "there is one group; set num_beam_groups"
-    if settings.value("eos_token_id") is None:
+    if not settings.eos:
         reasons |= dict.fromkeys(("min_length", "min_new_tokens"), "there is no eos_token_id to hold back")
     chosen = {name: value for name, value in settings.chosen().items() if value is not None}
-    if settings.value("max_new_tokens") is not None:
+    if settings.max_new_tokens is not None:
         reasons["max_length"] = "max_new_tokens takes precedence"
     return {name: reasons[name] for name in chosen if name in reasons and chosen[name] != _NEUTRAL.get(name)}
 
@@ -120,12 +120,12 @@ def generate_keywords(settings: Settings) -> dict[str, Any]:
     """The keywords with which `generate` runs these settings."""
     left_out = {*OWN, *without_effect(settings)} - {"length_penalty"}
     keywords = {name: value for name, value in settings.chosen().items() if name not in left_out}
-    if settings.value("num_beams") == 1:
+    if settings.num_beams == 1:
         keywords.pop("length_penalty", None)
-    if settings.value("strategy") == "stochastic":
+    if settings.strategy == "stochastic":
         warped = any(settings.value(name) is not None for name in WARPERS)
-        keywords |= {"do_sample": True, "top_k": settings.value("top_k", 0)} if warped else {"do_sample": False}
-    return {"num_beams": settings.value("num_beams")} | keywords
+        keywords |= {"do_sample": True, "top_k": settings.top_k} if warped else {"do_sample": False}
+    return {"num_beams": settings.num_beams} | keywords
 
 
 def config_values(config: Any) -> dict[str, Any]:
@@ -139,15 +139,15 @@ def _refuse(subject: Subject, settings: Settings) -> None:
         if (value := settings.value(name)) is not None and (harmless is None or value != harmless):
             inherited = f" It is inherited from the model; pass {name}=None." * (settings[name].origin == "model")
             raise ValueError(f"{name} is not supported: {why}.{inherited}")
-    if settings.value("cache_implementation") in ("quantized", "paged"):
+    if settings.cache_implementation in ("quantized", "paged"):
         raise ValueError(f"cache_implementation={settings.value('cache_implementation')!r} is not supported.")
     for name in _SPEECH:
         if name in settings.chosen() and not subject.is_speech:
             raise ValueError(f"{name} applies to Whisper, and {subject.name} is not a speech model.")
-    if settings.value("do_sample") and settings.value("temperature") == 0:
+    if settings.do_sample and settings.temperature == 0:
         raise ValueError("temperature=0 cannot be sampled from; set do_sample=False instead.")
-    if settings.chosen().get("num_return_sequences", 1) > settings.value("num_beams"):
+    if settings.chosen().get("num_return_sequences", 1) > settings.num_beams:
         raise ValueError(
             f"num_return_sequences={settings.value('num_return_sequences')} is more than "
-            f'num_beams={settings.value("num_beams")}. Raise num_beams; for several samples, add strategy="stochastic".'
+            f'num_beams={settings.num_beams}. Raise num_beams; for several samples, add strategy="stochastic".'
         )

@@ -24,7 +24,7 @@ class Generated:
 def run_generate(session: Session, settings: Settings) -> Generated:
     """Call `generate`, seeded like the search, and leave the global random state as it was."""
     prepared, device = session.prepared, session.device
-    start, width = len(prepared.prompt.start), settings.value("num_beams")
+    start, width = len(prepared.prompt.start), settings.num_beams
     keywords = call_keywords(session.subject, prepared.model, prepared.prompt, settings)
     beams: list[set[tuple[int, ...]]] = []
 
@@ -40,7 +40,7 @@ def run_generate(session: Session, settings: Settings) -> Generated:
         keywords["num_return_sequences"] = settings.chosen().get("num_return_sequences", width)
     on_cpu = device.type == "cpu"
     with torch.random.fork_rng([] if on_cpu else [device], device_type="cuda" if on_cpu else device.type):
-        seeded = torch.Generator(device).manual_seed(settings.value("seed", 0)).get_state()
+        seeded = torch.Generator(device).manual_seed(settings.seed or 0).get_state()
         torch.set_rng_state(seeded) if on_cpu else torch.get_device_module(device).set_rng_state(seeded, device)
         with without_whisper_chatter():
             output = prepared.model.generate(**keywords)
@@ -49,7 +49,7 @@ def run_generate(session: Session, settings: Settings) -> Generated:
     if width == 1:
         return Generated([tuple(rows[0])], [None], beams)
     lengths = (output.beam_indices >= 0).sum(1).tolist()
-    penalty = settings.value("length_penalty")
+    penalty = settings.length_penalty
     real = [
         (tuple(row[:length]), score)
         for row, length, score in zip(rows, lengths, output.sequences_scores.tolist(), strict=True)

@@ -72,7 +72,7 @@ def call_keywords(subject: Subject, model: Any, prompt: Prompt, settings: Settin
     """Everything that `model.generate` needs for this search, the prompt included."""
     keywords = generate_keywords(settings)
     criteria = list(keywords.get("stopping_criteria", []))
-    if stop_strings := settings.value("stop_strings"):
+    if stop_strings := settings.stop_strings:
         if subject.tokenizer is None:
             raise ValueError("stop_strings needs a transformers tokenizer; pass tokenizer=, or use eos_token_id.")
         criteria.append(StopStringCriteria(subject.tokenizer, stop_strings))
@@ -82,7 +82,7 @@ def call_keywords(subject: Subject, model: Any, prompt: Prompt, settings: Settin
     # An inherited value must not bring in remote code, or a cache that is stored on the model.
     keywords |= {name: None for name in ("cache_implementation", "force_words_ids") if name in settings}
     keywords |= {name: off for name, off in (("num_beam_groups", 1), ("num_return_sequences", 1)) if name in settings}
-    if settings.value("max_new_tokens") and settings.value("max_length") and not subject.is_speech:
+    if settings.max_new_tokens and settings.max_length and not subject.is_speech:
         keywords["max_length"] = None  # overruled in any case; generate would warn about it
     if (limit := settings.get("max_new_tokens")) and limit.origin == "default":  # spelled out, or generate warns
         keywords["max_new_tokens"] = min(limit.value, (_context(model) or 2**31) - _start_length(prompt))
@@ -177,7 +177,7 @@ def _check_lengths(model: Any, prompt: Prompt, settings: Settings) -> None:
     given = prompt.inputs["input_ids"].shape[1] if "input_ids" in prompt.inputs else 0
     if context and given + (not prompt.encoder_decoder) > context:
         raise ValueError(f"The prompt has {given:,} tokens and the model's context holds {context:,}. Shorten it.")
-    name = "max_length" if settings.value("max_new_tokens") is None else "max_new_tokens"
+    name = settings.limit
     steps = settings.value(name) - (start if name == "max_length" else 0)
     limit = f"{name}={settings.value(name)} ({settings[name].origin})"
     if steps < 1:

@@ -99,7 +99,7 @@ def _arrays(given: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 
 def _from_nothing(subject: Subject, settings: Settings) -> dict[str, np.ndarray]:
-    bos = settings.value("bos_token_id")
+    bos = settings.bos_token_id
     if subject.encoder_decoder or bos is None:
         cause = "an encoder-decoder model needs a source" if subject.encoder_decoder else "the model has no BOS token"
         raise ValueError(f"The prompt is empty, and {cause}. Give at least one token.")
@@ -107,10 +107,10 @@ def _from_nothing(subject: Subject, settings: Settings) -> dict[str, np.ndarray]
 
 
 def _check_padding(subject: Subject, inputs: dict[str, np.ndarray], settings: Settings) -> None:
-    ids, mask, pad = inputs["input_ids"], inputs.get("attention_mask"), settings.value("pad_token_id")
+    ids, mask, pad = inputs["input_ids"], inputs.get("attention_mask"), settings.pad_token_id
     if mask is not None and mask.shape != ids.shape:
         raise ValueError(f"attention_mask has shape {mask.shape} but input_ids {ids.shape}.")
-    ends_in_pad = ids[0, -1] == pad and pad not in np.ravel(settings.value("eos_token_id", []))
+    ends_in_pad = ids[0, -1] == pad and pad not in settings.eos
     if not subject.encoder_decoder and (ends_in_pad if mask is None else not mask[0, -1]):
         raise ValueError("The prompt is padded on the right, so the model would continue the padding. Remove it.")
 

@@ -47,7 +47,7 @@ Rule = Callable[[Tensor, Tensor], Tensor]
 
 def name_processors(processors: Sequence[Any], settings: Settings) -> list[tuple[str, Rule]]:
     """Each processor with the setting that made it or, if it is the user's own, its class."""
-    own = settings.value("logits_processor", [])
+    own = settings.logits_processor
     named: list[tuple[str, Rule]] = []
     for processor in processors:
         kind = type(processor).__name__
@@ -56,7 +56,7 @@ def name_processors(processors: Sequence[Any], settings: Settings) -> list[tuple
         if any(processor is other for other in own):
             named.append((describe_code(processor), _on_a_copy(processor)))
         # From min_new_tokens, generate also derives a min_length that does the very same.
-        elif kind != "MinLengthLogitsProcessor" or not settings.value("min_new_tokens"):
+        elif kind != "MinLengthLogitsProcessor" or not settings.min_new_tokens:
             named.append((_SETTING_OF.get(kind, kind), processor))
     return named
 

@@ -62,10 +62,10 @@ def open_session(subject: Subject, prompt: Prompt, settings: Settings, parent: S
     if subject.is_function:
         runner, reason = prepared.model, "the model is a plain function"
     else:
-        runner = shared_prefix_runner(prepared, settings.value("fast"))
+        runner = shared_prefix_runner(prepared, settings.fast)
         reason = runner if isinstance(runner, str) else ""
         if reason:
-            runner = ReferenceRunner(prepared, replay=settings.value("strategy") != "exact")
+            runner = ReferenceRunner(prepared, replay=settings.strategy != "exact")
         elif parent is not None and parent.execution.path == "shared_prefix":
             runner = parent.runner
     execution = Execution(

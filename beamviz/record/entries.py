@@ -61,7 +61,7 @@ OUTLOOK = np.dtype([("parent", "i8"), ("token", "i4"), ("before", "f4"), ("after
 
 
 def final_score(total: Any, length: Any, penalty: float) -> Any:
-    """The score of a text with this sum and length. It keeps the type of `total`, so float32 rounds as in `generate`."""
+    """The score of a text with this sum and length. It keeps the type of `total`, to round as `generate` does."""
     factor = length**penalty
     return total / (total.dtype.type(factor) if isinstance(total, np.ndarray | np.generic) else factor)
 

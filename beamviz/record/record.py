@@ -98,7 +98,7 @@ class Record:
     @property
     def by_depth(self) -> bool:
         """Whether step n holds the candidates of length n."""
-        return self.settings.value("strategy") != "exact"
+        return self.settings.strategy != "exact"
 
     def settings_at(self, number: int) -> Settings:
         """The settings under which step `number` was taken."""

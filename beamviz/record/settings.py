@@ -1,9 +1,9 @@
 """Settings: their values, where each came from, and the checks that need no model."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 MAX_BEAMS = 1024
 MAX_STEPS = 16_384
@@ -45,8 +45,52 @@ class Unsaved:
         return f"<{self.description}>"
 
 
+Value = TypeVar("Value")
+
+
+class _Field(Generic[Value]):
+    """A setting read as a typed attribute, with the value that it has when nothing sets it."""
+
+    def __init__(self, unset: Value) -> None:
+        self._unset = unset
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, settings: "Settings", owner: type | None = None) -> Value:
+        return self._unset if settings is None else settings.value(self._name, self._unset)
+
+
 class Settings(Mapping[str, Setting]):
-    """The effective settings of a search, by name."""
+    """The effective settings of a search. By name each has its origin; those that beamviz acts on are also fields."""
+
+    num_beams = _Field(1)
+    num_beam_groups = _Field(1)
+    diversity_penalty = _Field(0.0)
+    candidates_per_beam = _Field[int | None](None)
+    strategy = _Field[str | Callable[..., Any]]("beam")
+    node_budget = _Field(2000)
+    force_words = _Field[str | Sequence[Any]](())
+    force_words_ids = _Field[Sequence[Any]](())
+    do_sample = _Field(False)
+    seed = _Field[int | None](None)
+    temperature = _Field(1.0)
+    top_k = _Field(0)
+    length_penalty = _Field(1.0)
+    early_stopping = _Field[bool | str](False)
+    max_new_tokens = _Field[int | None](None)
+    max_length = _Field[int | None](None)
+    min_new_tokens = _Field(0)
+    bos_token_id = _Field[int | None](None)
+    pad_token_id = _Field[int | None](None)
+    eos_token_id = _Field[int | Sequence[int]](())
+    forced_bos_token_id = _Field[int | None](None)
+    bad_words_ids = _Field[Sequence[Sequence[int]]](())
+    sequence_bias = _Field[Mapping[Any, float] | Sequence[Any]](())
+    stop_strings = _Field[str | Sequence[str]](())
+    logits_processor = _Field[Sequence[Any]](())
+    cache_implementation = _Field[str | None](None)
+    fast = _Field[bool | None](None)
 
     def __init__(self, settings: Mapping[str, Setting]) -> None:
         self._settings = dict(settings)
@@ -64,6 +108,16 @@ class Settings(Mapping[str, Setting]):
         """A setting's value, or `default` if it is unset."""
         setting = self._settings.get(name)
         return default if setting is None or setting.value is None else setting.value
+
+    @property
+    def eos(self) -> tuple[int, ...]:
+        """The ids that end a text."""
+        return (self.eos_token_id,) if isinstance(self.eos_token_id, int) else tuple(self.eos_token_id)
+
+    @property
+    def limit(self) -> str:
+        """The name of the setting that bounds the length."""
+        return "max_length" if self.max_new_tokens is None else "max_new_tokens"
 
     def chosen(self) -> dict[str, Any]:
         """What the user asked for, as opposed to what was inherited."""

@@ -74,7 +74,7 @@ class Engine:
         found = notices(record.settings)
         if session.prepared.model.training:
             found.append("The model is in training mode, so dropout makes every run differ; call model.eval().")
-        if record.settings.value("fast") and record.execution.path == "reference":
+        if record.settings.fast and record.execution.path == "reference":
             found.append(f"fast=True has no effect: {record.execution.reason}.")
         if isinstance(strategy, ForcedWords) and strategy.met_by_prompt:
             found.append("The prompt already holds a forced word, so the output need not.")
@@ -128,7 +128,7 @@ class Engine:
         frontier = record.frontier(position)
         if position and position != record.fork_at:
             return frontier
-        if position and record.settings_at(position).value("length_penalty") != stepper.plan.length_penalty:
+        if position and record.settings_at(position).length_penalty != stepper.plan.length_penalty:
             pool = frontier.pool.copy()
             real = is_real(pool) & (pool["end"] > 0)
             pool["final"][real] = final_score(pool["score"][real], pool["depth"][real], stepper.plan.length_penalty)
@@ -173,7 +173,7 @@ class Engine:
     def _changed(self, changes: Mapping[str, Any]) -> Settings:
         """The settings with `changes`. What is carried over keeps its origin, a drawn seed included."""
         old = self.record.settings
-        carried = old.chosen() | ({"seed": old.value("seed")} if "seed" in old else {})
+        carried = old.chosen() | ({"seed": old.seed} if "seed" in old else {})
         for name in config_values(changes.get("generation_config")):
             carried.pop(name, None)
         if "max_length" in changes:
@@ -199,7 +199,7 @@ class Engine:
         taken = len(record.steps)
         state = record.steps[-1].random_state if taken else np.zeros(0, np.uint8)
         if self.parent and taken == record.fork_at:
-            seeds = {branch.record.settings.value("seed") for branch in (self, self.branch_at(taken))}
+            seeds = {branch.record.settings.seed for branch in (self, self.branch_at(taken))}
             state = state if len(seeds) == 1 else state[:0]
         # Appending is the only write to the steps, so an interrupt leaves the last whole one.
         record.steps.append(stepper.step(self.frontier(taken), record.steps, state))

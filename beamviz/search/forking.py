@@ -31,7 +31,7 @@ def read_tokens(engine: Engine, value: Any, what: str, *, start: bool) -> tuple[
 
 def opening_tokens(engine: Engine) -> tuple[int, ...]:
     """What an encoder-decoder model is made to write before any text, such as BART's ``<s>``."""
-    forced = engine.record.settings.value("forced_bos_token_id")
+    forced = engine.record.settings.forced_bos_token_id
     return (forced,) if forced is not None and len(engine.record.prompt.start) == 1 else ()
 
 

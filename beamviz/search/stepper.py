@@ -39,15 +39,14 @@ class Stepper:
 
     def __init__(self, session: Session, record: Record) -> None:
         prepared, settings = session.prepared, record.settings
-        limit = "max_length" if settings.value("max_new_tokens") is None else "max_new_tokens"
         self.session, self._record = session, record
         self.plan = Plan(
-            width=settings.value("num_beams"),
+            width=settings.num_beams,
             max_steps=prepared.max_steps,
-            limit=f"{limit}={settings.value(limit)}",
-            length_penalty=settings.value("length_penalty"),
-            early_stopping=settings.value("early_stopping"),
-            do_sample=settings.value("do_sample"),
+            limit=f"{settings.limit}={settings.value(settings.limit)}",
+            length_penalty=settings.length_penalty,
+            early_stopping=settings.early_stopping,
+            do_sample=settings.do_sample,
             eos=prepared.eos,
             pad=prepared.pad,
             prompt=prepared.prompt.start,
@@ -121,11 +120,11 @@ class Stepper:
         return torch.cat([top_tokens(table, OUTLOOK_SIZE) for table in tables], 1)
 
     def _seeded(self, state: np.ndarray, taken: int) -> torch.Generator:
-        if "seed" in self._record.settings:
+        if (seed := self._record.settings.seed) is not None:
             if len(state) == len(self._generator.get_state()):
                 self._generator.set_state(torch.tensor(state, device="cpu"))
             else:  # the start, or a search that was saved on another kind of device
-                self._generator.manual_seed((self._record.settings.value("seed") + taken) % 2**63)
+                self._generator.manual_seed((seed + taken) % 2**63)
         return self._generator
 
     def _select(self, turn: Turn, scored: Scored) -> dict[str, np.ndarray]:

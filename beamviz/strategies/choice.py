@@ -1,5 +1,6 @@
 """Choose the strategy that the settings ask for, and refuse combinations that make no sense."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from beamviz.record.settings import Settings
@@ -12,27 +13,26 @@ from beamviz.strategies.protocol import Plan, Strategy
 from beamviz.strategies.single import SingleBeam
 from beamviz.strategies.stochastic import StochasticSearch
 
-DEFAULT_NODE_BUDGET = 2000
 _CAN_RAISE_SCORES = ("logits_processor", "exponential_decay_length_penalty", "watermarking_config")
 
 
 def variants(settings: Settings) -> list[str]:
     """The settings that take a search beyond what today's `generate` runs."""
-    strategy = settings.value("strategy")
+    strategy = settings.strategy
     asked = {
         f"strategy={getattr(strategy, '__name__', strategy)!r}": strategy != "beam",
-        "num_beam_groups": settings.value("num_beam_groups", 1) > 1,
+        "num_beam_groups": settings.num_beam_groups > 1,
         "force_words" if "force_words" in settings else "force_words_ids": any(
             settings.value(name) is not None for name in ("force_words", "force_words_ids")
         ),
-        "candidates_per_beam": settings.value("candidates_per_beam") is not None,
+        "candidates_per_beam": settings.candidates_per_beam is not None,
     }
     return [name for name, is_asked in asked.items() if is_asked]
 
 
 def choose(settings: Settings, plan: Plan, vocabulary: Vocabulary) -> Strategy:
     """The strategy for a search."""
-    asked, strategy = variants(settings), settings.value("strategy")
+    asked, strategy = variants(settings), settings.strategy
     if len(asked) > 1:
         raise ValueError(f"{asked[0]} and {asked[1]} cannot be combined; choose one.")
     if not asked:
@@ -44,19 +44,19 @@ def choose(settings: Settings, plan: Plan, vocabulary: Vocabulary) -> Strategy:
     if strategy == "beam" and plan.width == 1:
         raise ValueError(f"{asked[0]} needs num_beams of 2 or more.")
     if asked == ["candidates_per_beam"]:
-        return BeamSearch(plan, settings.value("candidates_per_beam"))
+        return BeamSearch(plan, settings.candidates_per_beam)
     if plan.do_sample:
         raise ValueError(f"{asked[0]} cannot be combined with do_sample=True; pass do_sample=False.")
     if strategy == "exact":
         _check_bound(settings)
-        return ExactSearch(plan, settings.value("node_budget", DEFAULT_NODE_BUDGET))
+        return ExactSearch(plan, settings.node_budget)
     if asked == ["num_beam_groups"]:
         return _diverse(settings, plan)
     return ForcedWords(plan, _constraints(settings, vocabulary))
 
 
 def _diverse(settings: Settings, plan: Plan) -> DiverseSearch:
-    groups, penalty = settings.value("num_beam_groups"), settings.value("diversity_penalty", 0.0)
+    groups, penalty = settings.num_beam_groups, settings.diversity_penalty
     if plan.width % groups:
         raise ValueError(f"num_beams={plan.width} cannot be split evenly into num_beam_groups={groups}.")
     if not penalty:
@@ -65,9 +65,9 @@ def _diverse(settings: Settings, plan: Plan) -> DiverseSearch:
 
 
 def _check_bound(settings: Settings) -> None:
-    bias = settings.value("sequence_bias", [])
+    bias = settings.sequence_bias
     raising = [name for name in _CAN_RAISE_SCORES if settings.value(name)]
-    raising += ["sequence_bias" for _, amount in (bias.items() if isinstance(bias, dict) else bias) if amount > 0]
+    raising += ["sequence_bias" for _, amount in (bias.items() if isinstance(bias, Mapping) else bias) if amount > 0]
     if raising:
         raise ValueError(
             f'strategy="exact" cannot be combined with {raising[0]}: its bound needs sums that never rise.'
@@ -91,10 +91,10 @@ def _constraints(settings: Settings, vocabulary: Vocabulary) -> list[Constraint]
         return tuple(item)
 
     constraints: list[Constraint] = []
-    for item in _listed(settings.value("force_words_ids", [])):
+    for item in _listed(settings.force_words_ids):
         nested = isinstance(item, list | tuple) and item and isinstance(item[0], list | tuple)
         constraints.append(tuple(map(phrase, item if nested else [item])))
-    constraints += [tuple(map(spelled, _listed(item))) for item in _listed(settings.value("force_words", []))]
+    constraints += [tuple(map(spelled, _listed(item))) for item in _listed(settings.force_words)]
     if not constraints or not all(constraints):
         raise ValueError("force_words and force_words_ids must not be empty or hold an empty list.")
     return constraints

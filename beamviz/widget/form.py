@@ -115,11 +115,11 @@ class Form:
             return
         self._record, settings, prompt = record, record.settings, record.prompt
         values = {name: settings.value(name, off) for name, (_, off) in _NUMBERS.items()}
-        words, strategy = settings.value("force_words", []), settings.value("strategy")
+        words, strategy = settings.force_words, settings.strategy
         values |= {
-            "early_stopping": settings.value("early_stopping", False),
+            "early_stopping": settings.early_stopping,
             "strategy": strategy if strategy in STRATEGIES else "beam",
-            "do_sample": settings.value("do_sample", False),
+            "do_sample": settings.do_sample,
             "force_words": words
             if isinstance(words, str)
             else ", ".join(v if isinstance(v, str) else "|".join(v) for v in words),
