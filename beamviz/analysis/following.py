@@ -31,7 +31,7 @@ class Scores:
 
 def course(record: Record, tokens: Sequence[int]) -> Course:
     """Read a text's fate from the record alone. Rank and margin are None if it fell without being a candidate."""
-    if not record.by_depth:
+    if not record.shape.by_depth:
         return Course(None)
     for depth, key in enumerate(record.tree.spell(record.root, tokens), 1):
         if depth > len(record.steps):

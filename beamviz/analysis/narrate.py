@@ -56,7 +56,7 @@ def rule_words(record: Record, rule: str, tokens: Sequence[int]) -> str:
     """The rule that acted on the last of `tokens`: its value, its origin and, for n-grams, the earlier occurrence."""
     if rule in ("ban", "force"):
         return f"this fork's {rule}"
-    setting = record.settings_at(len(tokens) if record.by_depth else len(record.steps)).get(rule)
+    setting = record.settings_at(len(tokens) if record.shape.by_depth else len(record.steps)).get(rule)
     if setting is None or not isinstance(setting.value, int | float):
         return rule
     words = f"{rule}={brief(setting.value)}" + {"model": ", inherited from the model"}.get(setting.origin, "")
@@ -87,7 +87,7 @@ def step_sentence(record: Record, position: int) -> str:
     if step.stop_reason:
         return step.stop_reason
     tally = np.bincount(step.entries["fate"], minlength=len(Fate))
-    done = [f"kept {count(tally[Fate.KEPT], 'beam' if record.by_depth else 'open node')}"]
+    done = [f"kept {count(tally[Fate.KEPT], record.shape.row)}"]
     done += [f"finished {count(tally[Fate.FINISHED], 'text')}"] * bool(tally[Fate.FINISHED])
     done += [f"evicted {count(len(step.evicted), 'earlier text')}"] * bool(step.evicted)
     done += [f"pruned {tally[Fate.PRUNED]}"] * bool(tally[Fate.PRUNED])

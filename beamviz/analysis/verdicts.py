@@ -37,9 +37,9 @@ def judge(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> Ex
     base = replace(base, sums=tuple(scores.sums), best_score=best)
     if len(scores.sums) < len(tokens):
         return _stopped(record, base, scores)
-    allows = getattr(engine.stepper.strategy, "allows", None)
-    if whole and allows and not allows(tokens):
-        rule = "force_words" if "force_words" in record.settings else "force_words_ids"
+    requirement = engine.stepper.traits.requirement
+    if whole and requirement and not requirement.met_by(tokens):
+        rule = requirement.setting
         return replace(base, verdict="banned", rule=rule, sentence=f"{quote(text)} lacks a word that {rule} requires.")
 
     score = float(final_score(np.float32(scores.sums[-1]), len(tokens), record.settings.length_penalty))

@@ -51,10 +51,10 @@ def build(record: Record, view: View) -> tuple[dict[str, Any], Window]:
     if view.wanted is not None and view.wanted.tokens:
         lane_boxes, dashed, sums = wanted_scene(record, layout, window, view.wanted)
         boxes, extra, scores = boxes + lane_boxes, extra + dashed, scores + sums
-    long = record.by_depth and len(record.steps) >= 2 * window.columns
+    long = record.shape.by_depth and len(record.steps) >= 2 * window.columns
     extra += overview_traces(record, window) if long else []
     lane = LANE if view.wanted is not None and view.wanted.tokens else 0
-    unit = "step" if record.by_depth else "token"
+    unit = record.shape.column
     traces = tree_traces(boxes, label_cells(view.width)) + extra
     return frame(traces, window, view.width, scores, unit, lane, len(record.steps) * long), window
 

@@ -54,7 +54,7 @@ class Layout:
         self._root = Column([Cell(0, 0, record.root, 0, -1, 0.0, 0.0, 0.0, Fate.KEPT, 0, 0, 0)])
         self._grown: list[Column] = []
         self.depth = position
-        if not record.by_depth:  # best-first search adds to any column at any time; its leader stays on top
+        if not record.shape.by_depth:  # best-first search adds to any column at any time; its leader stays on top
             by_depth: dict[int, list[Step]] = {}
             for step in record.steps[:position]:
                 by_depth.setdefault(step.depth, []).append(step)

@@ -30,7 +30,7 @@ def render(record: Record) -> str:
     rows = min(style.MOST_ROWS, max(tallest, usual_rows(record)))
     whole = Window(0, layout.depth + 1, 1, 0, rows, max(0, tallest - rows))
     styles: dict[str, Trace] = {}
-    unit = "step" if record.by_depth else "token"
+    unit = record.shape.column
     data = {
         "pieces": _pieces(record, layout, styles),
         "styles": styles,

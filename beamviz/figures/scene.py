@@ -66,7 +66,7 @@ def charted(column: Column) -> list[Cell]:
 def score_traces(record: Record, placed: Sequence[Placed], boxes: Sequence[Box]) -> list[Trace]:
     """Each beam's sum against the cut line. The cells that have one of `boxes` share its tooltip."""
     placed = [(depth, cell) for depth, cell in placed if depth]
-    steps = [record.steps[number - 1] for number in sorted({cell.step for _, cell in placed})] * record.by_depth
+    steps = [record.steps[number - 1] for number in sorted({cell.step for _, cell in placed})] * record.shape.by_depth
     cuts = [[(s.depth - 0.36, s.cut), (s.depth + 0.36, s.cut)] for s in steps if s.cut is not None]
     sums: list[Trace] = []
     for group in sorted({cell.group for _, cell in placed}):

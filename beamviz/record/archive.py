@@ -10,7 +10,7 @@ import numpy as np
 from beamviz.record.container import pack, unpack
 from beamviz.record.entries import ENTRY, OUTLOOK, End, Fate, Frontier, is_real
 from beamviz.record.explanation import Explanation
-from beamviz.record.record import Execution, Prompt, Record, Steering
+from beamviz.record.record import Execution, Prompt, Record, Shape, Steering
 from beamviz.record.settings import Setting, Settings, Unsaved, check_values, describe_code, is_plain
 from beamviz.record.step import Step
 from beamviz.record.vocabulary import Vocabulary, WordList
@@ -174,13 +174,14 @@ def _read(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> Archive:
     return Archive(records, document["current"], dict(document["fingerprint"]))
 
 
-def _read_setup(branch: dict[str, Any]) -> tuple[Settings, Execution]:
+def _read_setup(branch: dict[str, Any]) -> tuple[Settings, Execution, Shape]:
     settings = Settings(
         {name: Setting(_decode_value(v), str(origin)) for name, (v, origin) in branch["settings"].items()}
     )
     check_values({name: s.value for name, s in settings.items() if not isinstance(s.value, Unsaved)})
     _require(settings.keys() >= {"num_beams", "strategy", "length_penalty"}, "settings are missing")
-    return settings, Execution(**{name: str(value) for name, value in branch["execution"].items()})
+    execution = Execution(**{name: str(value) for name, value in branch["execution"].items()})
+    return settings, execution, Shape(by_depth=settings.strategy != "exact")
 
 
 def _read_branch(branch: dict[str, Any], record: Record, earlier: list[Record]) -> Record:
@@ -219,7 +220,7 @@ def _read_steps(record: Record, steps: list[dict[str, Any]], arrays: dict[str, n
         _require(
             max(entries["rule"].max(initial=-1), outlook["rule"].max(initial=-1)) < len(rules), "a rule is unknown"
         )
-        _require(saved["depth"] in range(number if record.by_depth else 1, number + 1), "a step is out of order")
+        _require(saved["depth"] in range(number if record.shape.by_depth else 1, number + 1), "a step is out of order")
         _require(bool((entries["depth"] == saved["depth"]).all()), "an entry is in the wrong step")
         cut, margin = (None if saved[name] is None else float(saved[name]) for name in ("cut", "margin"))
         close_call, stop = (None if saved[name] is None else str(saved[name]) for name in ("close_call", "stop_reason"))

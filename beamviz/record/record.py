@@ -49,6 +49,23 @@ class Steering:
 
 
 @dataclass(frozen=True)
+class Shape:
+    """How a strategy grows its tree. `by_depth` says that step n holds the candidates of length n."""
+
+    by_depth: bool = True
+
+    @property
+    def column(self) -> str:
+        """What a column of the tree stands for."""
+        return "step" if self.by_depth else "token"
+
+    @property
+    def row(self) -> str:
+        """What a kept candidate is called."""
+        return "beam" if self.by_depth else "open node"
+
+
+@dataclass(frozen=True)
 class Execution:
     """How the model is run.
 
@@ -79,6 +96,7 @@ class Record:
     vocabulary: Vocabulary
     settings: Settings
     execution: Execution
+    shape: Shape = Shape()
     notices: tuple[str, ...] = ()
     steps: list[Step] = field(default_factory=list)
     position: int = 0
@@ -94,11 +112,6 @@ class Record:
     def complete(self) -> bool:
         """Whether the last step is on record, wherever the cursor is."""
         return bool(self.steps) and self.steps[-1].stop_reason is not None
-
-    @property
-    def by_depth(self) -> bool:
-        """Whether step n holds the candidates of length n."""
-        return self.settings.strategy != "exact"
 
     def settings_at(self, number: int) -> Settings:
         """The settings under which step `number` was taken."""
@@ -147,7 +160,7 @@ class Record:
 
     def steps_at(self, depth: int) -> list[Step]:
         """The steps whose candidates have a given length."""
-        if self.by_depth:
+        if self.shape.by_depth:
             return self.steps[depth - 1 : depth] if depth else []
         return [step for step in self.steps if step.depth == depth]
 

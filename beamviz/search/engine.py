@@ -18,8 +18,6 @@ from beamviz.record.settings import Settings
 from beamviz.record.step import NextToken, Step
 from beamviz.search.stepper import Stepper
 from beamviz.store.tree import PrefixTree
-from beamviz.strategies.exact import ExactSearch
-from beamviz.strategies.forced import ForcedWords
 
 #: A fork that changes one of these cannot take over its parent's frontier as it is.
 _SHAPE = (
@@ -39,6 +37,8 @@ class Engine:
         self.record, self.parent = record, parent
         self.lock: threading.RLock = parent.lock if parent else threading.RLock()
         self._stepper = None if session is None else Stepper(session, record)
+        if self._stepper is not None:
+            record.shape = self._stepper.traits.shape
         self._baseline: Engine | None = None
 
     @classmethod
@@ -70,15 +70,13 @@ class Engine:
 
     def with_notices(self) -> "Engine":
         """Put on record what the user should know before the first step."""
-        record, session, strategy = self.record, self.stepper.session, self.stepper.strategy
+        record, session = self.record, self.stepper.session
         found = notices(record.settings)
         if session.prepared.model.training:
             found.append("The model is in training mode, so dropout makes every run differ; call model.eval().")
         if record.settings.fast and record.execution.path == "reference":
             found.append(f"fast=True has no effect: {record.execution.reason}.")
-        if isinstance(strategy, ForcedWords) and strategy.met_by_prompt:
-            found.append("The prompt already holds a forced word, so the output need not.")
-        record.notices = tuple(found)
+        record.notices = (*found, *self.stepper.traits.notices)
         return self
 
     def step(self) -> Step:
@@ -193,13 +191,14 @@ class Engine:
 
     def _extend(self) -> None:
         record, stepper = self.record, self.stepper
-        if isinstance(stepper.strategy, ExactSearch):
+        baseline = no_entries()
+        if stepper.traits.needs_baseline:
             beam = self.baseline().record
-            stepper.strategy.baseline = beam.frontier(len(beam.steps)).finished[:1]
+            baseline = beam.frontier(len(beam.steps)).finished[:1]
         taken = len(record.steps)
         state = record.steps[-1].random_state if taken else np.zeros(0, np.uint8)
         if self.parent and taken == record.fork_at:
             seeds = {branch.record.settings.seed for branch in (self, self.branch_at(taken))}
             state = state if len(seeds) == 1 else state[:0]
         # Appending is the only write to the steps, so an interrupt leaves the last whole one.
-        record.steps.append(stepper.step(self.frontier(taken), record.steps, state))
+        record.steps.append(stepper.step(self.frontier(taken), record.steps, state, baseline))

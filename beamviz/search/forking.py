@@ -53,7 +53,7 @@ def fork(engine: Engine, force: Any, ban: Any, node: int | None, changes: Mappin
         opening = opening_tokens(engine)
         added = read_tokens(engine, force, "force", start=len(path) <= len(opening))
         path = (path or (opening if isinstance(force, str) else ())) + added
-    if not unchanged and (not record.by_depth or changes.get("strategy") == "exact"):
+    if not unchanged and (not record.shape.by_depth or changes.get("strategy") == "exact"):
         at = 0  # a proof cannot build on steps that were taken under other terms
 
     # An earlier forced text still holds, unless this fork forces another or bans a part that is yet to come.
@@ -78,7 +78,7 @@ def _read_bans(engine: Engine, ban: Any) -> tuple[tuple[int, ...], ...]:
 def _reopened(engine: Engine, at: int, changes: Mapping[str, Any], unforced: bool) -> int:
     """Where a fork from the end of a search starts: one step back, if it lifts the limit that ended it."""
     cut_off = at >= engine.branch_at(at).stepper.plan.max_steps
-    if not engine.record.by_depth or (cut_off and unforced and changes.keys() & {"max_new_tokens", "max_length"}):
+    if not engine.record.shape.by_depth or (cut_off and unforced and changes.keys() & {"max_new_tokens", "max_length"}):
         return at - 1
     raise ValueError(
         f"The search ended at step {at}, so nothing follows the cursor. First seek to an earlier step, or to 0."

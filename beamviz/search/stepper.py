@@ -26,8 +26,8 @@ from beamviz.record.step import Step
 from beamviz.search.trail import Trail
 from beamviz.search.transfer import to_host
 from beamviz.store.keys import child_keys
-from beamviz.strategies import Outcome, Plan, Turn
-from beamviz.strategies.choice import choose
+from beamviz.strategies import Outcome, Picks, Plan, Turn
+from beamviz.strategies.choice import choose, traits_of
 from beamviz.strategies.topk import top_tokens
 
 OUTLOOK_SIZE = 6
@@ -53,6 +53,7 @@ class Stepper:
             sorts_draws=SORTS_DRAWS,
         )
         self.strategy = choose(settings, self.plan, record.vocabulary)
+        self.traits = traits_of(self.strategy)
         self.rules = Rules(
             prepared.processors,
             record.steering,
@@ -60,7 +61,7 @@ class Stepper:
             on_logits=self.strategy.rules_on_logits,
             may_be_empty=session.subject.is_function,
         )
-        self._rule_names = (*self.rules.names, getattr(self.strategy, "rule", "strategy"))
+        self._rule_names = (*self.rules.names, self.traits.rule)
         self._epsilon = torch.finfo(getattr(torch, session.execution.dtype)).eps
         self._generator = torch.Generator(session.device)
         self._trail = Trail(record.tree)
@@ -73,7 +74,7 @@ class Stepper:
         return ids, tokens, self.rules.apply(ids, self.session.runner.next_logits(ids, paths))
 
     @torch.no_grad()
-    def step(self, frontier: Frontier, steps: Sequence[Step], random_state: np.ndarray) -> Step:
+    def step(self, frontier: Frontier, steps: Sequence[Step], random_state: np.ndarray, baseline: np.ndarray) -> Step:
         """The step that follows `steps`."""
         ids, tokens, scored = self.score(frontier.rows)
         turn = Turn(
@@ -87,9 +88,10 @@ class Stepper:
             ends=lambda rows, new: self.session.prepared.ends(torch.cat([ids[rows], new[:, None]], 1)),
             rescore=lambda start: self.rules.apply_to(ids, start, scored.raw).scores,
             generator=self._seeded(random_state, len(steps)),
+            baseline=baseline,
         )
         host = self._select(turn, scored)
-        if host.get("tied"):
+        if Picks.among(host).tied:
             host = self._select(replace(turn, exact_ties=True), scored)
         if np.isnan(host["score"]).any() or (host["score"] == np.inf).any():
             raise ValueError(
@@ -146,12 +148,16 @@ class Stepper:
         entries = np.zeros(count, ENTRY)
         entries["gain"], entries["rule"] = host["trace"][1, :count], blame[:count]
         entries["depth"], entries["rank"], entries["fate"] = turn.depth, np.arange(1, count + 1), Fate.PRUNED
-        for name in host.keys() & {"key", "score", "end", "gain", "priority"}:
-            entries[name] = host[name]
+        picks = Picks.among(host)
+        entries["key"], entries["score"], entries["end"] = host["key"], picks.score, picks.end
+        if picks.gain is not None:
+            entries["gain"] = picks.gain
+        if picks.priority is not None:
+            entries["priority"] = picks.priority
         with np.errstate(over="ignore"):  # fillers may overflow to -inf
             entries["final"] = final_score(entries["score"], turn.depth, self.plan.length_penalty)
-        if "penalised" in host:
-            entries["rule"][host["penalised"] > 0] = len(self._rule_names) - 1
+        if picks.penalised is not None:
+            entries["rule"][picks.penalised > 0] = len(self._rule_names) - 1
         return entries
 
     def _write(

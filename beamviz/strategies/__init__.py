@@ -2,6 +2,6 @@
 
 from beamviz.record.entries import End, Fate, Frontier
 from beamviz.strategies.beam import BeamSearch
-from beamviz.strategies.protocol import Outcome, Plan, Strategy, Turn
+from beamviz.strategies.protocol import Outcome, Picks, Plan, Strategy, Traits, Turn
 
-__all__ = ["BeamSearch", "End", "Fate", "Frontier", "Outcome", "Plan", "Strategy", "Turn"]
+__all__ = ["BeamSearch", "End", "Fate", "Frontier", "Outcome", "Picks", "Plan", "Strategy", "Traits", "Turn"]

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from beamviz.record.entries import ENTRY, RULED_OUT, End, Fate, Frontier, final_score, is_real
-from beamviz.strategies.protocol import Outcome, Plan, Turn, draw, mark_ended, padded
+from beamviz.strategies.protocol import Outcome, Plan, Traits, Turn, draw, mark_ended, padded
 from beamviz.strategies.topk import chunking_pays, top_totals
 
 
@@ -27,6 +27,7 @@ class BeamSearch:
     """
 
     rules_on_logits = False
+    traits = Traits()
 
     def __init__(self, plan: Plan, cap: int | None = None) -> None:
         self.plan, self.cap = plan, cap

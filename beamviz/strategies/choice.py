@@ -1,6 +1,7 @@
 """Choose the strategy that the settings ask for, and refuse combinations that make no sense."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from beamviz.record.settings import Settings
@@ -9,7 +10,7 @@ from beamviz.strategies.beam import BeamSearch
 from beamviz.strategies.diverse import DiverseSearch
 from beamviz.strategies.exact import ExactSearch
 from beamviz.strategies.forced import Constraint, ForcedWords
-from beamviz.strategies.protocol import Plan, Strategy
+from beamviz.strategies.protocol import Plan, Strategy, Traits
 from beamviz.strategies.single import SingleBeam
 from beamviz.strategies.stochastic import StochasticSearch
 
@@ -52,7 +53,13 @@ def choose(settings: Settings, plan: Plan, vocabulary: Vocabulary) -> Strategy:
         return ExactSearch(plan, settings.node_budget)
     if asked == ["num_beam_groups"]:
         return _diverse(settings, plan)
-    return ForcedWords(plan, _constraints(settings, vocabulary))
+    return ForcedWords(plan, _constraints(settings, vocabulary), asked[0])
+
+
+def traits_of(strategy: Any) -> Traits:
+    """A strategy's traits. A user's may declare none, or only the name of its `rule`."""
+    declared = getattr(strategy, "traits", Traits())
+    return replace(declared, rule=getattr(strategy, "rule", declared.rule))
 
 
 def _diverse(settings: Settings, plan: Plan) -> DiverseSearch:

@@ -6,14 +6,14 @@ from torch import Tensor
 
 from beamviz.record.entries import End, Frontier, is_real
 from beamviz.strategies import classic
-from beamviz.strategies.protocol import Outcome, Plan, Turn, padded
+from beamviz.strategies.protocol import Outcome, Plan, Traits, Turn, padded
 
 
 class DiverseSearch:
     """Runs `groups` narrow beam searches side by side. A group that is done holds only fillers."""
 
     rules_on_logits = False
-    rule = "diversity_penalty"
+    traits = Traits(rule="diversity_penalty")
 
     def __init__(self, plan: Plan, groups: int, penalty: float) -> None:
         self.plan, self.groups, self.penalty = plan, groups, penalty

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from beamviz.record.entries import Fate, Frontier, best_first, final_score, is_real, no_entries
+from beamviz.record.record import Shape
 from beamviz.record.step import Step
-from beamviz.strategies.protocol import Outcome, Plan, Turn, mark_ended, padded
+from beamviz.strategies.protocol import Outcome, Plan, Traits, Turn, mark_ended, padded
 
 _OFFERS = 4  # children recorded per expansion; the parent goes back on the agenda for the rest
 _ROUNDING = 1e-4
@@ -52,18 +53,14 @@ class ExactSearch:
     ----------
     budget
         The most expansions.
-
-    Attributes
-    ----------
-    baseline
-        The best entry of a beam search, or none. Nothing worse needs to be explored.
     """
 
     rules_on_logits = False
+    traits = Traits(Shape(by_depth=False), needs_baseline=True)  # nothing below the baseline need be explored
 
     def __init__(self, plan: Plan, budget: int) -> None:
         self.plan, self.budget = plan, budget
-        self.baseline = no_entries()
+        self._baseline = no_entries()
         self._agenda, self._noted = Agenda(), 0
 
     def start(self, live: np.ndarray, finished: np.ndarray) -> Frontier:
@@ -72,6 +69,7 @@ class ExactSearch:
 
     def select(self, turn: Turn) -> dict[str, Tensor]:
         """See `Strategy`."""
+        self._baseline = turn.baseline
         if self._noted != len(turn.steps):
             self._replay(turn.steps)
         self._noted = -1  # until `settle` is through
@@ -101,7 +99,7 @@ class ExactSearch:
         stop = None
         if not len(rows):
             pool = best_first(
-                np.concatenate([pool, self.baseline[~np.isin(self.baseline["key"], pool["key"])]]), "final"
+                np.concatenate([pool, self._baseline[~np.isin(self._baseline["key"], pool["key"])]]), "final"
             )[:1]
             stop = self._stop_reason(pool, unproved)
         self._noted = len(turn.steps) + 1
@@ -114,7 +112,7 @@ class ExactSearch:
 
     def _floor(self, pool: np.ndarray) -> float:
         # A little under the baseline, so that the search walks to that text itself if it is the best.
-        below = [score - _ROUNDING * max(1.0, abs(score)) for score in self.baseline["final"].tolist()]
+        below = [score - _ROUNDING * max(1.0, abs(score)) for score in self._baseline["final"].tolist()]
         return max([-np.inf, *pool["final"].tolist(), *below])
 
     def _take(self, pool: np.ndarray) -> tuple[np.ndarray, float | None]:
@@ -148,10 +146,10 @@ class ExactSearch:
             reason = f"Proved best after expanding {self._agenda.expanded} nodes."
         else:
             return None
-        if not len(self.baseline):
+        if not len(self._baseline):
             return f"{reason} Beam search with num_beams={self.plan.width} finds no text."
-        beam, best = self.baseline["final"][0], pool["final"][0]
-        if pool["key"][0] == self.baseline["key"][0]:
+        beam, best = self._baseline["final"][0], pool["final"][0]
+        if pool["key"][0] == self._baseline["key"][0]:
             return f"{reason} Beam search with num_beams={self.plan.width} finds the same text, at {best:.4f}."
         return (
             f"{reason} Beam search with num_beams={self.plan.width} falls short by {best - beam:.4f}: "

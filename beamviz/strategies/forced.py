@@ -9,7 +9,7 @@ from torch import Tensor
 
 from beamviz.record.entries import Fate, Frontier
 from beamviz.strategies import classic
-from beamviz.strategies.protocol import Outcome, Plan, Turn, padded
+from beamviz.strategies.protocol import Outcome, Plan, Requirement, Traits, Turn, padded
 
 #: Token sequences, any one of which satisfies the constraint.
 Constraint = tuple[tuple[int, ...], ...]
@@ -57,17 +57,17 @@ class ForcedWords:
 
     rules_on_logits = False
 
-    def __init__(self, plan: Plan, constraints: Sequence[Constraint]) -> None:
+    def __init__(self, plan: Plan, constraints: Sequence[Constraint], setting: str) -> None:
         self.plan = plan
         self.opening = Progress(tuple(constraints)).after(plan.prompt)
-        self.met_by_prompt = len(self.opening.pending) + bool(self.opening.current) < len(constraints)
+        met_by_prompt = len(self.opening.pending) + bool(self.opening.current) < len(constraints)
+        self.traits = Traits(
+            requirement=Requirement(setting, lambda tokens: self.opening.after(tokens).complete),
+            notices=("The prompt already holds a forced word, so the output need not.",) if met_by_prompt else (),
+        )
         self._count = len(constraints)
         self._longest = max(len(phrase) for constraint in constraints for phrase in constraint)
         self._known: dict[int, Progress] = {}  # by node key, for the latest candidates
-
-    def allows(self, tokens: Sequence[int]) -> bool:
-        """Whether a text meets every constraint."""
-        return self.opening.after(tokens).complete
 
     def start(self, live: np.ndarray, finished: np.ndarray) -> Frontier:
         """See `Strategy`. Texts that finished without the constraints are not results."""

@@ -1,14 +1,15 @@
 """What a strategy is given, what it answers, and the few moves that all strategies share."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from beamviz.record.entries import RULED_OUT, End, Fate, Frontier
+from beamviz.record.entries import RULED_OUT, End, Fate, Frontier, no_entries
+from beamviz.record.record import Shape
 from beamviz.record.step import Step
 
 
@@ -39,6 +40,72 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class Requirement:
+    """A test that every result passes, and the setting that asks for it."""
+
+    setting: str
+    met_by: Callable[[Sequence[int]], bool]
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the rest of beamviz must know about a strategy.
+
+    Attributes
+    ----------
+    shape
+        How it grows the tree.
+    rule
+        The name under which the candidates in `Picks.penalised` are recorded.
+    needs_baseline
+        Whether `Turn.baseline` must be filled.
+    requirement
+        What a text must hold to be a result.
+    notices
+        What the user should know before the first step.
+    """
+
+    shape: Shape = field(default_factory=Shape)
+    rule: str = "strategy"
+    needs_baseline: bool = False
+    requirement: Requirement | None = None
+    notices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Picks:
+    """The items of a `Strategy.select` answer that beamviz reads, each ``[candidates]``. The rest are the strategy's.
+
+    Attributes
+    ----------
+    row, token, score, end
+        From `Turn.pick`.
+    gain
+        What the token added to the sum, if that is not its entry in `Turn.scores`.
+    priority
+        Kept in the entry, for the strategy's own use.
+    penalised
+        Above 0 where `Traits.rule` lowered the score.
+    tied
+        One flag, which asks for a second `select` with `Turn.exact_ties`.
+    """
+
+    row: np.ndarray
+    token: np.ndarray
+    score: np.ndarray
+    end: np.ndarray
+    gain: np.ndarray | None = None
+    priority: np.ndarray | None = None
+    penalised: np.ndarray | None = None
+    tied: np.ndarray | None = None
+
+    @classmethod
+    def among(cls, answer: Mapping[str, np.ndarray]) -> "Picks":
+        """The declared items of an answer."""
+        return cls(**{item.name: answer[item.name] for item in fields(cls) if item.name in answer})
+
+
+@dataclass(frozen=True)
 class Turn:
     """One step, as a strategy sees it. Tensors are on the model's device, with a row for each row of the frontier.
 
@@ -61,7 +128,9 @@ class Turn:
     generator
         The search's own source of randomness.
     exact_ties
-        Set when `select` is called again because its first answer held a true ``tied``.
+        Set when `select` is called again because its first answer held a true `Picks.tied`.
+    baseline
+        The best entry of a plain beam search, or none; see `Traits.needs_baseline`.
     """
 
     frontier: Frontier
@@ -75,6 +144,7 @@ class Turn:
     rescore: Callable[[Tensor], Tensor]
     generator: torch.Generator
     exact_ties: bool = False
+    baseline: np.ndarray = field(default_factory=no_entries)
 
     def pick(self, flat: Tensor, totals: Tensor) -> dict[str, Tensor]:
         """Candidates from their indices in the flattened ``[n, vocab]`` table and their running sums."""
@@ -104,13 +174,15 @@ class Strategy(Protocol):
 
     #: Whether rules act on logits that are normalised afterwards, as in sampling, instead of on log-probabilities.
     rules_on_logits: bool
+    #: A user's strategy may leave this out, and then has the defaults.
+    traits: Traits
 
     def start(self, live: np.ndarray, finished: np.ndarray) -> Frontier:
         """A frontier of `Plan.width` rows from real entries, best first: the root, or what a fork inherits."""
         ...
 
     def select(self, turn: Turn) -> dict[str, Tensor]:
-        """Choose candidates on the device, without reading from it: `Turn.pick`, and any more int64 or float32."""
+        """Choose candidates on the device, without reading from it: the items of `Picks`, and any of its own."""
         ...
 
     def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from beamviz.record.entries import Fate, Frontier, no_entries
-from beamviz.strategies.protocol import Outcome, Plan, Turn, draw, mark_ended
+from beamviz.strategies.protocol import Outcome, Plan, Traits, Turn, draw, mark_ended
 
 _SHOWN = 4  # the chosen token and its closest rivals, which are recorded only to be drawn
 
@@ -14,6 +14,7 @@ class SingleBeam:
     """Takes one token per step, and stops at the first ending."""
 
     rules_on_logits = True
+    traits = Traits()
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from beamviz.record.entries import RULED_OUT, Fate, Frontier, is_real
-from beamviz.strategies.protocol import Outcome, Plan, Turn, mark_ended, padded
+from beamviz.strategies.protocol import Outcome, Plan, Traits, Turn, mark_ended, padded
 
 
 class StochasticSearch:
@@ -15,6 +15,7 @@ class StochasticSearch:
     """
 
     rules_on_logits = True
+    traits = Traits()
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
