@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from beamviz.hashing import BinaryToDecimal, RandomProjectionHash
+from beamviz.models.runner import Request
 from beamviz.search.engine import Engine
 from beamviz.search.trail import Trail
 
@@ -52,7 +53,9 @@ def find_look_alikes(engine: Engine, threshold: float) -> LookAlikes:
         keys = np.array(list(dict.fromkeys(step.frontier.live["key"].tolist())), np.int64)
         if len(keys):
             paths, tokens = trail.follow(keys)
-            levels.append((keys.tolist(), session.last_states(session.ids(tokens), paths)))
+            with torch.no_grad():
+                states = session.runner.last_states(Request(session.ids(tokens), paths))
+            levels.append((keys.tolist(), states.float().cpu()))
     if not levels:
         raise ValueError("There are no beams to compare yet; take a step first.")
     # Hidden states share a large common direction, which would make all of them look alike.

@@ -36,35 +36,40 @@ class Verification:
         return self.message
 
 
-def equivalent_settings(record: Record) -> Settings | str:
-    """The settings under which `generate` runs this very search, or why there are none."""
+class NoEquivalent(Exception):
+    """Says why no `generate` call runs a search."""
+
+
+def equivalent_settings(record: Record) -> Settings:
+    """The settings under which `generate` runs this very search, or `NoEquivalent`."""
     if beyond := variants(record.settings):
-        return f"generate has no built-in counterpart of {beyond[0]}"
+        raise NoEquivalent(f"generate has no built-in counterpart of {beyond[0]}")
     if record.steering.force:
-        return "the fork forces a text; put that text in the prompt for a similar search"
+        raise NoEquivalent("the fork forces a text; put that text in the prompt for a similar search")
     branch = record
     while branch.parent is not None and branch.fork_at:
         before, after = (
             {n: encode_value(s.value) for n, s in each.settings.items()} for each in (branch.parent, branch)
         )
         if before != after or branch.parent.steering != branch.steering:
-            return f"the fork changes the rules after step {branch.fork_at}; fork from step 0 instead"
+            raise NoEquivalent(f"the fork changes the rules after step {branch.fork_at}; fork from step 0 instead")
         branch = branch.parent
     if not record.steering.bans:
         return record.settings
     if any(len(banned) == 1 and banned[0] in record.settings.eos for banned in record.steering.bans):
-        return "bad_words_ids cannot ban an EOS token; use min_new_tokens"
+        raise NoEquivalent("bad_words_ids cannot ban an EOS token; use min_new_tokens")
     words = [*record.settings.bad_words_ids, *map(list, record.steering.bans)]
     return Settings({**record.settings, "bad_words_ids": Setting(words, "caller")})
 
 
 def generate_call(record: Record) -> str:
     """Python code that reproduces the search, or a comment that says why none does."""
-    settings = equivalent_settings(record)
-    if record.execution.reason.endswith("plain function"):
-        settings = "the model is a plain function, which has no generate method"
-    if isinstance(settings, str):
-        return f"# No generate call reproduces this search: {settings}."
+    try:
+        if record.execution.reason.endswith("plain function"):
+            raise NoEquivalent("the model is a plain function, which has no generate method")
+        settings = equivalent_settings(record)
+    except NoEquivalent as cause:
+        return f"# No generate call reproduces this search: {cause}."
     keywords = generate_keywords(settings)
     if record.prompt.kind != "audio" and settings.num_beams > 1:
         keywords.setdefault("num_return_sequences", settings.num_beams)
@@ -104,9 +109,10 @@ def _inputs_code(record: Record) -> str:
 def verify(engine: Engine) -> Verification:
     """Finish the search, run `generate`, and compare."""
     session, record = engine.stepper.session, engine.record
-    settings = equivalent_settings(record)
-    if isinstance(settings, str):
-        raise ValueError(f"There is nothing to verify against: {settings}.")
+    try:
+        settings = equivalent_settings(record)
+    except NoEquivalent as cause:
+        raise ValueError(f"There is nothing to verify against: {cause}.") from None
     engine.complete()
     theirs = run_generate(session, settings)
     ours = record.results(len(record.steps))[: 1 if session.subject.is_speech else None]

@@ -1,6 +1,6 @@
-"""A plain function, or a user's runner, dressed as a model so that `generate` can prepare and check its search."""
+"""A plain function, or a `CachingModel`, dressed as a model so that `generate` can prepare and check its search."""
 
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -8,9 +8,16 @@ from torch import Tensor
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from beamviz.models.runner import Runner
+from beamviz.models.runner import Request
 from beamviz.store.keys import child_keys
 from beamviz.store.tree import root_key
+
+
+@runtime_checkable
+class CachingModel(Protocol):
+    """A user's model that keeps a cache, and so is told the keys of the prefixes; see `Request`."""
+
+    def next_logits(self, ids: Tensor, paths: np.ndarray) -> Tensor: ...
 
 
 class FunctionModel(PreTrainedModel, GenerationMixin):
@@ -36,7 +43,7 @@ class FunctionModel(PreTrainedModel, GenerationMixin):
     def next_logits(self, ids: Tensor, paths: np.ndarray | None) -> Tensor:
         """The function's logits, checked."""
         function = self._function[0]
-        if isinstance(function, Runner):
+        if isinstance(function, CachingModel):
             logits = function.next_logits(ids, self._paths(ids) if paths is None else paths)
         else:
             logits = function(ids)
@@ -49,6 +56,14 @@ class FunctionModel(PreTrainedModel, GenerationMixin):
                 f"[{len(ids)}, {self._vocab_size or 'vocab'}], not {list(logits.shape)}."
             )
         return logits
+
+    def run(self, request: Request) -> Tensor:
+        """See `Runner`."""
+        return self.next_logits(request.ids, request.paths)
+
+    def last_states(self, request: Request) -> Tensor:
+        """See `Runner`."""
+        raise ValueError("A plain function has no hidden states; look-alike beams need a transformers model.")
 
     def logits_along(self, ids: Tensor, count: int) -> Tensor:
         """The logits after each of the last `count` tokens of one sequence."""

@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from beamviz.models.runner import Runner
+from beamviz.models.function import CachingModel
 from beamviz.models.tokens import TokenizerVocabulary
 from beamviz.record.vocabulary import Vocabulary, WordList
 
@@ -77,7 +77,7 @@ def load_subject(
             tokenizer = _own_tokenizer(model, options)
     elif isinstance(model, transformers.PreTrainedModel):
         raise TypeError(f"{type(model).__name__} cannot generate; load it with a language-model head.")
-    elif callable(model) or isinstance(model, Runner):
+    elif callable(model) or isinstance(model, CachingModel):
         name = getattr(model, "__name__", type(model).__name__)
         weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
         place = place or next((weight.device for weight in weights), torch.device("cpu"))

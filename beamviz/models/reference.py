@@ -3,12 +3,12 @@
 import copy
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from beamviz.models.compat import cache_in
 from beamviz.models.prepare import Prepared, batch_dim
+from beamviz.models.runner import Request, head_input
 
 
 class ReferenceRunner:
@@ -28,8 +28,9 @@ class ReferenceRunner:
         self._held: list[int] = []  # the node in each row of the cache
         self._encoded: Any = None
 
-    def next_logits(self, ids: Tensor, paths: np.ndarray) -> Tensor:
+    def run(self, request: Request) -> Tensor:
         """See `Runner`."""
+        ids, paths = request.ids, request.paths
         held, self._held = self._held, []  # until this call succeeds, the cache is not to be trusted
         row_of = {key: row for row, key in enumerate(held)}
         parents = [row_of.get(key) for key in paths[:, -2].tolist()] if paths.shape[1] > 1 else [None]
@@ -43,6 +44,10 @@ class ReferenceRunner:
                 logits = self._forward(ids[:, :end], first=not replays or end == self._prompt_length)
         self._held = paths[:, -1].tolist() if self._cache else []
         return torch.as_tensor(logits, device=ids.device)  # a model that spans devices answers on its last one
+
+    def last_states(self, request: Request) -> Tensor:
+        """See `Runner`."""
+        return head_input(self.model, lambda: self.run(request))[:, -1]
 
     def logits_along(self, ids: Tensor, count: int) -> Tensor:
         """The logits after each of the last `count` tokens of one sequence, without touching the cache."""

@@ -1,19 +1,40 @@
-"""The protocol through which a search runs a model."""
+"""How a search gets its logits: it makes a `Request`, and a `Runner` answers."""
 
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
 
 
-@runtime_checkable
-class Runner(Protocol):
-    """Gives next-token logits for prefixes of equal length.
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Prefixes of equal length: their `ids` ``[n, prompt + t]``, and their keys from the root down, ``[n, 1 + t]``."""
 
-    Calls come in any order: a search steps back, forks and is interrupted. Whatever a runner caches must therefore
-    be found through `paths`, and be rebuilt from `ids` when it is not there.
+    ids: Tensor
+    paths: np.ndarray
+
+
+class Runner(Protocol):
+    """Runs one model on one prompt.
+
+    Requests come in any order: a search steps back, forks and is interrupted. Whatever a runner caches must therefore
+    be found through `Request.paths`, and be rebuilt from `Request.ids` when it is not there.
     """
 
-    def next_logits(self, ids: Tensor, paths: np.ndarray) -> Tensor:
-        """Logits ``[n, vocab]`` for `ids` ``[n, prompt + t]``, whose keys from the root down are ``[n, 1 + t]``."""
+    def run(self, request: Request) -> Tensor:
+        """``[n, vocab]``: the logits after each prefix."""
         ...
+
+    def last_states(self, request: Request) -> Tensor:
+        """``[n, hidden]``: what the output layer sees after each prefix. The prefixes must be distinct."""
+        ...
+
+
+def head_input(model: Any, run: Callable[[], Any]) -> Tensor:
+    """What a model's output layer is given in the last forward pass that `run` makes."""
+    seen: list[Tensor] = []
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        run()
+    return seen[-1]

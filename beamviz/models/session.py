@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from beamviz.models.fast.admission import shared_prefix_runner
+from beamviz.models.fast.admission import Unsuited, shared_prefix_runner
 from beamviz.models.loading import Subject
 from beamviz.models.prepare import Prepared, prepare
 from beamviz.models.reference import ReferenceRunner
+from beamviz.models.runner import Runner
 from beamviz.record.record import Execution, Prompt
 from beamviz.record.settings import Settings
 
@@ -22,7 +22,7 @@ class Session:
 
     subject: Subject
     prepared: Prepared
-    runner: Any
+    runner: Runner
     execution: Execution
 
     @property
@@ -38,20 +38,9 @@ class Session:
 
     def logits_along(self, tokens: Sequence[int], count: int) -> Tensor:
         """``[count, vocab]``: the logits after each of the `count` longest prefixes of `tokens`, in one pass."""
-        scorer = self.runner if self.subject.is_function else ReferenceRunner(self.prepared)
+        scorer = self.prepared.model if self.subject.is_function else ReferenceRunner(self.prepared)
         with torch.no_grad():
             return scorer.logits_along(self.ids([tokens]), count)
-
-    def last_states(self, ids: Tensor, paths: np.ndarray) -> Tensor:
-        """``[n, hidden]``: what the output layer sees for each of `ids`, whose rows must be distinct."""
-        if self.subject.is_function:
-            raise ValueError("A plain function has no hidden states; look-alike beams need a transformers model.")
-        seen: list[Tensor] = []
-        head = self.runner.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])), torch.no_grad():
-            self.runner.next_logits(ids, paths)
-        shared = self.execution.path == "shared_prefix"
-        return (seen[-1][0, -len(ids) :] if shared else seen[-1][:, -1]).float().cpu()
 
 
 def open_session(subject: Subject, prompt: Prompt, settings: Settings, parent: Session | None = None) -> Session:
@@ -59,20 +48,20 @@ def open_session(subject: Subject, prompt: Prompt, settings: Settings, parent: S
     prepared = prepare(subject, prompt, settings)
     if parent is not None and parent.prepared.prompt.start != prepared.prompt.start:
         raise ValueError("These settings change the decoder's first tokens, so they need a new Search, not a fork.")
+    runner, path, reason = _choose_runner(subject, prepared, settings)
+    if parent is not None and path == parent.execution.path == "shared_prefix":
+        runner = parent.runner
+    dtype = "float32" if subject.is_function else str(prepared.model.dtype).removeprefix("torch.")
+    return Session(subject, prepared, runner, Execution(path, reason, subject.name, str(subject.device), dtype))
+
+
+def _choose_runner(subject: Subject, prepared: Prepared, settings: Settings) -> tuple[Runner, str, str]:
+    """A runner, the name of its path, and the reason for it."""
     if subject.is_function:
-        runner, reason = prepared.model, "the model is a plain function"
-    else:
+        return prepared.model, "reference", "the model is a plain function"
+    try:
         runner = shared_prefix_runner(prepared, settings.fast)
-        reason = runner if isinstance(runner, str) else ""
-        if reason:
-            runner = ReferenceRunner(prepared, replay=settings.strategy != "exact")
-        elif parent is not None and parent.execution.path == "shared_prefix":
-            runner = parent.runner
-    execution = Execution(
-        "reference" if reason else "shared_prefix",
-        reason or f"the {prepared.model.config.model_type} architecture suits it, and its first-use check agreed",
-        subject.name,
-        str(subject.device),
-        "float32" if subject.is_function else str(prepared.model.dtype).removeprefix("torch."),
-    )
-    return Session(subject, prepared, runner, execution)
+    except Unsuited as objection:
+        return ReferenceRunner(prepared, replay=settings.strategy != "exact"), "reference", str(objection)
+    family = prepared.model.config.model_type
+    return runner, "shared_prefix", f"the {family} architecture suits it, and its first-use check agreed"

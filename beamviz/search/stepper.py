@@ -9,6 +9,7 @@ from torch import Tensor
 
 from beamviz.models.compat import SORTS_DRAWS
 from beamviz.models.rules import Rules, Scored
+from beamviz.models.runner import Request
 from beamviz.models.session import Session
 from beamviz.record.entries import (
     ENTRY,
@@ -71,7 +72,7 @@ class Stepper:
         """The ids, the generated tokens and the next-token scores of a frontier's rows."""
         paths, tokens = self._trail.follow(rows["key"])
         ids = self.session.ids(tokens)
-        return ids, tokens, self.rules.apply(ids, self.session.runner.next_logits(ids, paths))
+        return ids, tokens, self.rules.apply(ids, self.session.runner.run(Request(ids, paths)))
 
     @torch.no_grad()
     def step(self, frontier: Frontier, steps: Sequence[Step], random_state: np.ndarray, baseline: np.ndarray) -> Step:

@@ -1,6 +1,7 @@
 """Decide whether a search may take the shared-prefix path, which is silently wrong on models that it does not suit."""
 
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,30 +12,49 @@ from beamviz.models.fast.kernels import allowed_kernels
 from beamviz.models.fast.runner import SharedPrefixRunner
 from beamviz.models.fast.shadow import FAMILIES, Shadow
 from beamviz.models.prepare import Prepared
+from beamviz.models.runner import Request
 
 _PLAIN_INPUTS = {"use_cache", "logits_to_keep", "position_ids", "encoder_outputs", "attention_mask"}
 
-#: Model -> (its structure when checked, its shadow or why it has none).
-_checked: "weakref.WeakKeyDictionary[Any, tuple[Any, Shadow | str]]" = weakref.WeakKeyDictionary()
+
+@dataclass(frozen=True)
+class _Check:
+    """A model's structure at its first-use check, and its shadow or why it has none."""
+
+    structure: Any
+    shadow: Shadow | None
+    failure: str = ""
 
 
-def shared_prefix_runner(prepared: Prepared, fast: bool | None) -> SharedPrefixRunner | str:
-    """A runner for the shared-prefix path, or the reason for taking the reference path."""
+_checked: "weakref.WeakKeyDictionary[Any, _Check]" = weakref.WeakKeyDictionary()
+
+
+class Unsuited(Exception):
+    """Says why a search takes the reference path."""
+
+
+def shared_prefix_runner(prepared: Prepared, fast: bool | None) -> SharedPrefixRunner:
+    """A runner for the shared-prefix path, or `Unsuited`."""
     model = prepared.model
     if fast is False:
-        return "fast=False"
+        raise Unsuited("fast=False")
     if objection := _config_objection(model) or _input_objection(prepared) or _module_objection(model):
-        return objection
+        raise Unsuited(objection)
     if model.dtype != torch.float32 and not fast:
-        return "outside float32, rounding alone can change the beams; fast=True opts in"
+        raise Unsuited("outside float32, rounding alone can change the beams; fast=True opts in")
     encoded = prepared.model_kwargs.get("encoder_outputs")
-    structure = _structure(model)
-    known, shadow = _checked.get(model, (None, ""))
-    if known != structure or (isinstance(shadow, Shadow) and not shadow.tuner.is_current()):
+    structure, check = _structure(model), _checked.get(model)
+    if check is None or check.structure != structure or (check.shadow and not check.shadow.tuner.is_current()):
+        del check  # so that the old packed weights are freed before new ones are made
         _checked.pop(model, None)
-        shadow = _checked_shadow(model, encoded, prepared.vocab_size)
-        _checked[model] = structure, shadow
-    return shadow if isinstance(shadow, str) else SharedPrefixRunner(shadow, len(prepared.prompt.start), encoded)
+        try:
+            check = _Check(structure, _checked_shadow(model, encoded, prepared.vocab_size))
+        except Unsuited as failure:
+            check = _Check(structure, None, str(failure))
+        _checked[model] = check
+    if check.shadow is None:
+        raise Unsuited(check.failure)
+    return SharedPrefixRunner(check.shadow, len(prepared.prompt.start), encoded)
 
 
 def _config_objection(model: Any) -> str | None:
@@ -85,19 +105,19 @@ def _structure(model: Any) -> Any:
     return [id(module) for module in model.modules()], tensors, repr(vars(model.config)), allowed_kernels()
 
 
-def _checked_shadow(model: Any, encoded: Any, vocab_size: int) -> Shadow | str:
+def _checked_shadow(model: Any, encoded: Any, vocab_size: int) -> Shadow:
     """Build the shadow, and compare it with the model on a small tree whose branches cross between rows."""
     ids = torch.tensor([[3, 7, 5, 9], [3, 7, 8, 4], [3, 7, 5, 6]], device=model.device) % vocab_size
     paths = np.array([[1, 2, 4], [1, 3, 5], [1, 2, 6]])
     try:
         shadow = Shadow(model)
         runner = SharedPrefixRunner(shadow, 2, encoded)
-        runner.next_logits(ids[:, :3], paths[:, :2])
-        got = runner.next_logits(ids, paths).float().log_softmax(-1)
+        runner.run(Request(ids[:, :3], paths[:, :2]))
+        got = runner.run(Request(ids, paths)).float().log_softmax(-1)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # whatever went wrong, the reference path does not share it
-        return f"its first-use check raised {type(error).__name__}: {error}"
+        raise Unsuited(f"its first-use check raised {type(error).__name__}: {error}") from error
     inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if encoded is not None:
         inputs = {"decoder_input_ids": ids, "encoder_outputs": (encoded.last_hidden_state.expand(len(ids), -1, -1),)}
@@ -105,4 +125,6 @@ def _checked_shadow(model: Any, encoded: Any, vocab_size: int) -> Shadow | str:
         expected = model(**inputs, use_cache=False, return_dict=True).logits[:, -1].float()
     gap = float((got - expected.log_softmax(-1)).abs().max())
     tolerance = max(1e-4, 16 * torch.finfo(model.dtype).eps) * max(1.0, float(expected.abs().max()))
-    return shadow if gap <= tolerance else f"its first-use check differed from the reference path by {gap:.2g}"
+    if not gap <= tolerance:
+        raise Unsuited(f"its first-use check differed from the reference path by {gap:.2g}")
+    return shadow

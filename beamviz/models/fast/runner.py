@@ -9,6 +9,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 
 from beamviz.models.fast.cache import TreeCache
 from beamviz.models.fast.shadow import Shadow
+from beamviz.models.runner import Request, head_input
 
 _NODES_PER_PASS = 512  # bounds the mask when a whole tree is rebuilt
 
@@ -22,8 +23,9 @@ class SharedPrefixRunner:
         self._shadow, self._prompt_length, self._encoded = shadow, prompt_length, encoded
         self._dtype = shadow.model.dtype
 
-    def next_logits(self, ids: Tensor, paths: np.ndarray) -> Tensor:
+    def run(self, request: Request) -> Tensor:
         """See `Runner`."""
+        ids, paths = request.ids, request.paths
         cache, self.cache = self.cache, None  # until this call succeeds, the cache is not to be trusted
         with torch.inference_mode():
             if cache is None:
@@ -31,6 +33,10 @@ class SharedPrefixRunner:
             logits = self._extend(cache, ids, paths) if paths.shape[1] > 1 else self._first.repeat(len(ids), 1)
         self.cache = cache
         return logits
+
+    def last_states(self, request: Request) -> Tensor:
+        """See `Runner`."""
+        return head_input(self.model, lambda: self.run(request))[0, -len(request.ids) :]
 
     def _prefill(self, ids: Tensor, paths: np.ndarray) -> TreeCache:
         length = self._prompt_length
