@@ -12,6 +12,7 @@ from beamviz.record.settings import brief
 from beamviz.record.step import Hypothesis
 from beamviz.record.vocabulary import quote
 from beamviz.search.engine import Engine
+from beamviz.search.scorer import Scorer
 
 _SIDES = ("A", "B")
 
@@ -87,7 +88,7 @@ def _course(engine: Engine, tokens: tuple[int, ...]) -> Course:
     known = course(engine.record, tokens)
     if known.outcome != "pruned" or known.step is None or known.rank is not None or not engine.has_model:
         return known
-    if max(tokens) >= engine.stepper.session.prepared.vocab_size:
+    if max(tokens) >= Scorer(engine).vocab_size:
         return known
     scores = score_text(engine, tokens[: known.step])
     if len(scores.sums) < known.step:

@@ -8,6 +8,7 @@ import numpy as np
 from beamviz.record.entries import RULED_OUT, Fate, is_real
 from beamviz.record.record import Record
 from beamviz.search.engine import Engine
+from beamviz.search.scorer import Scorer
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,8 @@ def measured_course(engine: Engine, tokens: Sequence[int], scores: Scores) -> Co
     known = course(engine.record, tokens)
     if known.outcome != "pruned" or known.rank is not None or known.step is None:
         return known
-    branch, step = engine.branch_at(known.step), engine.record.steps[known.step - 1]
-    rows = branch.frontier(known.step - 1).rows
-    _, written, scored = branch.stepper.score(rows)
-    totals = scored.scores.cpu().numpy() + rows["score"][:, None]
+    step = engine.record.steps[known.step - 1]
+    rows, written, totals = Scorer(engine).step_again(known.step)
     own = np.flatnonzero((written == np.array(tokens[: known.step - 1])).all(1) & is_real(rows))
     total = totals[own, tokens[known.step - 1]].max() if len(own) else scores.sums[known.step - 1]
     rank = int((totals[is_real(rows)] > total).sum()) + 1
@@ -84,24 +83,19 @@ def _dropped_by_fork(engine: Engine, tokens: Sequence[int]) -> int | None:
 
 def score_text(engine: Engine, tokens: Sequence[int]) -> Scores:
     """Score a text token by token, each under the rules that governed its step."""
-    record, session = engine.record, engine.stepper.session
-    ids, logits = session.ids([tokens]), session.logits_along(tokens[:-1], len(tokens))
-    keys, start = record.tree.spell(record.root, tokens), len(record.prompt.start)
+    record = engine.record
+    keys = record.tree.spell(record.root, tokens)
     penalised = record.settings.num_beam_groups > 1
     raw: list[float] = []
     sums: list[float] = []
-    for place, token in enumerate(tokens):
-        stepper = engine.branch_at(place + 1).stepper
-        scored = stepper.score_alone(ids[:, : start + place], logits[place])
-        trace = scored.trace(ids.new_zeros(1), ids.new_tensor([token])).cpu().numpy()
-        raw.append(float(trace[0, 0]))
-        if not trace[1, 0] > RULED_OUT / 2:
-            blamed = stepper.rules.blame(trace)[0]
-            return Scores(raw, sums, stepper.rules.names[blamed] if blamed >= 0 else None)
+    for place, scored in enumerate(Scorer(engine).along(tokens)):
+        raw.append(scored.raw)
+        if not scored.after > RULED_OUT / 2:
+            return Scores(raw, sums, scored.rule)
         # The search's own sum, where it has one, so that a text is never found to beat itself by a rounding error.
         found = None if penalised else record.entry(keys[place], place + 1)
         recorded = found is not None and found[1]["fate"] != Fate.BANNED
         sums.append(
-            float(found[1]["score"] if found and recorded else np.float32(sums[-1] if sums else 0) + trace[1, 0])
+            float(found[1]["score"] if found and recorded else np.float32(sums[-1] if sums else 0) + scored.after)
         )
     return Scores(raw, sums, None)

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from beamviz.hashing import BinaryToDecimal, RandomProjectionHash
-from beamviz.models.runner import Request
 from beamviz.search.engine import Engine
-from beamviz.search.trail import Trail
+from beamviz.search.scorer import Scorer
 
 _BITS = 1024
 _BAND = 8
@@ -47,15 +46,12 @@ def find_look_alikes(engine: Engine, threshold: float) -> LookAlikes:
     """Mark each beam whose last hidden state is within cosine `threshold` of a better beam's."""
     if not isinstance(threshold, int | float) or not 0 < threshold < 1:
         raise ValueError(f"threshold is a cosine similarity and must lie between 0 and 1, not {threshold!r}.")
-    session, record, trail = engine.stepper.session, engine.record, Trail(engine.record.tree)
+    scorer, record = Scorer(engine), engine.record
     levels = []
     for step in record.steps:
         keys = np.array(list(dict.fromkeys(step.frontier.live["key"].tolist())), np.int64)
         if len(keys):
-            paths, tokens = trail.follow(keys)
-            with torch.no_grad():
-                states = session.runner.last_states(Request(session.ids(tokens), paths))
-            levels.append((keys.tolist(), states.float().cpu()))
+            levels.append((keys.tolist(), scorer.last_states(keys)))
     if not levels:
         raise ValueError("There are no beams to compare yet; take a step first.")
     # Hidden states share a large common direction, which would make all of them look alike.

@@ -12,18 +12,13 @@ from beamviz.record.explanation import Explanation
 from beamviz.record.record import Record
 from beamviz.record.vocabulary import quote
 from beamviz.search.engine import Engine
+from beamviz.search.scorer import Scorer
 
 
 def is_returned(record: Record, tokens: tuple[int, ...], whole: bool) -> bool:
     """Whether the search's best result is the text, or begins with it."""
     best = record.sequences(record.frontier(len(record.steps)).finished[:1])
     return bool(best) and (best[0] if whole else best[0][: len(tokens)]) == tokens
-
-
-def ending(engine: Engine, tokens: tuple[int, ...]) -> End:
-    """The `End` that a text meets at its last token."""
-    session = engine.branch_at(len(tokens)).stepper.session
-    return End(int(session.prepared.ends(session.ids([tokens]))[0])) if tokens else End.NONE
 
 
 def judge(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> Explanation:
@@ -37,7 +32,7 @@ def judge(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> Ex
     base = replace(base, sums=tuple(scores.sums), best_score=best)
     if len(scores.sums) < len(tokens):
         return _stopped(record, base, scores)
-    requirement = engine.stepper.traits.requirement
+    requirement = Scorer(engine).requirement
     if whole and requirement and not requirement.met_by(tokens):
         rule = requirement.setting
         return replace(base, verdict="banned", rule=rule, sentence=f"{quote(text)} lacks a word that {rule} requires.")
@@ -78,13 +73,14 @@ def judge(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> Ex
 
 
 def _obstacle(engine: Engine, tokens: tuple[int, ...], whole: bool) -> str | None:
-    plan = engine.stepper.plan
+    scorer = Scorer(engine)
+    plan = scorer.plan
     if len(tokens) > plan.max_steps:
         return f"it takes {count(len(tokens), 'token')}, and {plan.limit} allows {plan.max_steps}"
     for length in range(1, len(tokens)):
-        if ending(engine, tokens[:length]) not in (End.NONE, End.LENGTH):
+        if scorer.ending(tokens[:length]) not in (End.NONE, End.LENGTH):
             return f"it would already end at step {length}, with {token_words(engine.record, tokens[:length])}"
-    if whole and not ending(engine, tokens):
+    if whole and not scorer.ending(tokens):
         return "there is no EOS token to end it with"
     return None
 

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from beamviz.analysis.verdicts import ending, is_returned, judge
+from beamviz.analysis.verdicts import is_returned, judge
 from beamviz.record.entries import End
 from beamviz.record.explanation import VERDICTS, Explanation
 from beamviz.record.settings import MAX_BEAMS
 from beamviz.record.vocabulary import quote
 from beamviz.search.engine import Engine
 from beamviz.search.forking import opening_tokens, read_tokens
+from beamviz.search.scorer import Scorer
 
 
 def why_not(engine: Engine, wanted: Any, complete: bool | None = None) -> Explanation:
@@ -62,10 +63,11 @@ def with_smallest_width(
 
 def _explain(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> Explanation:
     """Judge tokens; a whole output gets whichever EOS serves it best."""
-    plan = engine.stepper.plan
+    scorer = Scorer(engine)
+    plan = scorer.plan
     if len(tokens) > plan.max_steps:
         return judge(engine, tokens, text, whole)
-    if end := ending(engine, tokens):
+    if end := scorer.ending(tokens):
         return judge(engine, tokens, text, whole or end != End.LENGTH)
     if not whole or not plan.eos:
         return judge(engine, tokens, text, whole)
@@ -80,7 +82,7 @@ def _explain_text(engine: Engine, text: str, tokens: tuple[int, ...], whole: boo
     if record.prompt.encoder_decoder and results:
         # Outputs open as the model's own do: with BART's <s>, or Whisper's space.
         first = results[0].tokens[0]
-        if not opening and first in vocabulary.special and first not in engine.stepper.plan.eos:
+        if not opening and first in vocabulary.special and first not in Scorer(engine).plan.eos:
             opening = (first,)
         if record.prompt.kind == "audio" and results[0].text.startswith(" ") and text[:1].strip():
             tokens = tuple(vocabulary.encode(" " + text))

@@ -23,6 +23,7 @@ from beamviz.record.settings import Settings, check_values
 from beamviz.record.step import Hypothesis, NextToken, Step
 from beamviz.search import forking, resuming
 from beamviz.search.engine import Engine
+from beamviz.search.scorer import Scorer
 from beamviz.store.tree import PrefixTree
 
 if TYPE_CHECKING:
@@ -195,7 +196,10 @@ class Search:
     def next_tokens(self, key: int) -> list[NextToken]:
         """The likeliest tokens after a node, before and after the rules. Runs the model if the search never did."""
         with self._engine.lock:
-            return self._engine.next_tokens(key)
+            if key not in self.nodes:
+                raise ValueError(f"No node has the key {key}.")
+            recorded = self._record.next_tokens(key)
+            return Scorer(self._engine).next_tokens(key) if recorded is None else recorded
 
     def verify(self) -> reproducing.Verification:
         """Compare with ``generate``. The result is truthy if they are equal, or tells the first difference."""

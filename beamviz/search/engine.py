@@ -6,17 +6,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from beamviz.models.loading import Subject
 from beamviz.models.options import config_values, notices, resolve
 from beamviz.models.prompts import read_prompt
+from beamviz.models.runner import Request
 from beamviz.models.session import Session, open_session
 from beamviz.record.entries import Frontier, final_score, is_real, no_entries
 from beamviz.record.record import Record, Steering
 from beamviz.record.settings import Settings
-from beamviz.record.step import NextToken, Step
-from beamviz.search.stepper import Stepper
+from beamviz.record.step import Step
+from beamviz.search.randomness import NO_STATE
+from beamviz.search.stepper import Due, Stepper
 from beamviz.store.tree import PrefixTree
 
 #: A fork that changes one of these cannot take over its parent's frontier as it is.
@@ -32,6 +35,8 @@ _SHAPE = (
 
 class Engine:
     """A branch. All branches of one search share a lock, as they share a tree and perhaps a cache."""
+
+    _due: Due
 
     def __init__(self, record: Record, session: Session | None, parent: "Engine | None" = None) -> None:
         self.record, self.parent = record, parent
@@ -104,17 +109,15 @@ class Engine:
                 self._extend()
         return self
 
-    def next_tokens(self, key: int) -> list[NextToken]:
-        """The likeliest tokens after a node: from the record if it was extended, else from the model."""
-        if key not in self.record.tree:
-            raise ValueError(f"No node has the key {key}.")
-        if (recorded := self.record.next_tokens(key)) is not None:
-            return recorded
-        tokens = self.record.tree.tokens(key)
-        stepper = self.branch_at(len(tokens) + 1).stepper
-        if len(tokens) >= stepper.plan.max_steps:
-            return []
-        return self.record.read_outlook(stepper.outlook_after(tokens), stepper.rules.names)
+    def request(self) -> Request:
+        """The prefixes whose logits the search needs next. Hand them to `commit`."""
+        self._due = self._step_due(len(self.record.steps))
+        return self._due.request
+
+    def commit(self, logits: Tensor) -> None:
+        """Take the step that `request` asked for."""
+        # Appending is the only write to the steps, so an interrupt leaves the last whole one.
+        self.record.steps.append(self.stepper.commit(self._due, logits))
 
     def branch_at(self, number: int) -> "Engine":
         """The branch whose settings governed step `number`."""
@@ -189,16 +192,18 @@ class Engine:
             record.steering.force != before.steering.force and len(record.steering.force) > record.fork_at
         )
 
+    @torch.no_grad()
     def _extend(self) -> None:
-        record, stepper = self.record, self.stepper
-        baseline = no_entries()
-        if stepper.traits.needs_baseline:
+        request = self.request()
+        self.commit(self.stepper.session.runner.run(request))
+
+    def _step_due(self, taken: int) -> Due:
+        record, baseline = self.record, no_entries()
+        if self.stepper.traits.needs_baseline:
             beam = self.baseline().record
             baseline = beam.frontier(len(beam.steps)).finished[:1]
-        taken = len(record.steps)
-        state = record.steps[-1].random_state if taken else np.zeros(0, np.uint8)
-        if self.parent and taken == record.fork_at:
-            seeds = {branch.record.settings.seed for branch in (self, self.branch_at(taken))}
-            state = state if len(seeds) == 1 else state[:0]
-        # Appending is the only write to the steps, so an interrupt leaves the last whole one.
-        record.steps.append(stepper.step(self.frontier(taken), record.steps, state, baseline))
+        state = record.steps[taken - 1].random_state if taken else NO_STATE
+        if taken == record.fork_at and record.settings.seed != record.settings_at(taken).seed:
+            state = NO_STATE
+        frontier = self.frontier(taken)
+        return Due(*self.stepper.request(frontier.rows["key"]), frontier, record.steps, state, baseline)
