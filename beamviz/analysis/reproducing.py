@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from beamviz.models.inputs import kind_of_prompt
 from beamviz.models.options import generate_keywords
 from beamviz.models.oracle import Generated, run_generate
 from beamviz.record.archive import encode_value
@@ -70,11 +71,11 @@ def generate_call(record: Record) -> str:
         settings = equivalent_settings(record)
     except NoEquivalent as cause:
         return f"# No generate call reproduces this search: {cause}."
-    keywords = generate_keywords(settings)
-    if record.prompt.kind != "audio" and settings.num_beams > 1:
+    keywords, kind = generate_keywords(settings), kind_of_prompt(record.prompt)
+    if kind.n_best and settings.num_beams > 1:
         keywords.setdefault("num_return_sequences", settings.num_beams)
     lines = [f"# {name}: {describe_code(value)!r}" for name, value in keywords.items() if not is_plain(value)]
-    lines.append(_inputs_code(record))
+    lines.append(kind.code(record.prompt))
     if settings.do_sample:
         lines.append(f"torch.manual_seed({settings.value('seed')})")
     arguments = [f"{name}={_literal(value) if is_plain(value) else name}" for name, value in keywords.items()]
@@ -90,22 +91,6 @@ def _literal(value: object) -> str:
     return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
 
-def _inputs_code(record: Record) -> str:
-    prompt = record.prompt
-    if prompt.kind == "audio":
-        return 'inputs = processor(samples, sampling_rate=16000, return_tensors="pt").to(model.device)  # mono samples'
-    if prompt.kind == "chat" and prompt.messages:
-        flag = "continue_final_message" if prompt.messages[-1]["role"] == "assistant" else "add_generation_prompt"
-        arguments = f'{prompt.messages!r}, {flag}=True, return_tensors="pt"'
-        return f"inputs = tokenizer.apply_chat_template({arguments}).to(model.device)"
-    if prompt.kind == "text" and "attention_mask" in prompt.inputs:
-        return f'inputs = tokenizer({prompt.text!r}, return_tensors="pt").to(model.device)'
-    tensors = (
-        f"{name!r}: torch.tensor({array.tolist()}, device=model.device)" for name, array in prompt.inputs.items()
-    )
-    return f"inputs = {{{', '.join(tensors)}}}"
-
-
 def verify(engine: Engine) -> Verification:
     """Finish the search, run `generate`, and compare."""
     session, record = engine.stepper.session, engine.record
@@ -115,7 +100,7 @@ def verify(engine: Engine) -> Verification:
         raise ValueError(f"There is nothing to verify against: {cause}.") from None
     engine.complete()
     theirs = run_generate(session, settings)
-    ours = record.results(len(record.steps))[: 1 if session.subject.is_speech else None]
+    ours = record.results(len(record.steps))[: None if session.subject.kind.n_best else 1]
     if not ours and theirs.scores == [None]:
         return Verification(
             False, f"The search has no result, and generate writes a banned token. {record.steps[-1].stop_reason}"

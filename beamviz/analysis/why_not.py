@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from beamviz.analysis.verdicts import is_returned, judge
+from beamviz.models.inputs import kind_of_prompt
 from beamviz.record.entries import End
 from beamviz.record.explanation import VERDICTS, Explanation
 from beamviz.record.settings import MAX_BEAMS
@@ -84,8 +85,7 @@ def _explain_text(engine: Engine, text: str, tokens: tuple[int, ...], whole: boo
         first = results[0].tokens[0]
         if not opening and first in vocabulary.special and first not in Scorer(engine).plan.eos:
             opening = (first,)
-        if record.prompt.kind == "audio" and results[0].text.startswith(" ") and text[:1].strip():
-            tokens = tuple(vocabulary.encode(" " + text))
+        tokens = kind_of_prompt(record.prompt).wanted(vocabulary, text, tokens, results[0])
     tokens = tokens if tokens[: len(opening)] == opening else opening + tokens
     explanation = _explain(engine, tokens, text, whole)
     if explanation.verdict == "found":

@@ -12,9 +12,9 @@ from tqdm.auto import tqdm
 from beamviz.analysis import look_alikes, reproducing
 from beamviz.analysis.why_not import why_not, with_smallest_width
 from beamviz.figures import figure, page
+from beamviz.models.inputs import Source, is_text
 from beamviz.models.loading import LOAD_OPTIONS, load_subject
 from beamviz.models.options import check_names
-from beamviz.models.prompts import is_text
 from beamviz.record import archive
 from beamviz.record.atomic import replacing
 from beamviz.record.explanation import Explanation
@@ -72,7 +72,7 @@ class Search:
         check_values(settings)
         needs_text = is_text(prompt) or any(name in settings for name in ("stop_strings", "force_words"))
         subject = load_subject(model, tokenizer, device, text=needs_text, **options)
-        self._adopt(Engine.create(subject, prompt, settings, audio, audio_window), [])
+        self._adopt(Engine.create(subject, Source(prompt, audio, audio_window), settings), [])
         self._warn()
 
     def _adopt(self, engine: Engine, family: list["Search"]) -> "Search":

@@ -9,8 +9,9 @@ import torch
 from beamviz.analysis.why_not import why_not
 from beamviz.auditing.rows import Row
 from beamviz.models.fast.kernels import repeatable_kernels
-from beamviz.models.loading import Subject
+from beamviz.models.inputs import Source
 from beamviz.models.options import notices, resolve
+from beamviz.models.subject import Subject
 from beamviz.record.archive import encode_value
 from beamviz.search.engine import Engine
 from beamviz.strategies import Plan
@@ -58,11 +59,11 @@ class Job:
     def open(self, source: Any, width: int) -> Engine:
         """The search for one source."""
         settings = self.settings | {"num_beams": width}
-        if self.subject.is_speech:
-            return Engine.create(self.subject, None, settings, audio=source)
+        if self.subject.kind.listens:
+            return Engine.create(self.subject, Source(audio=source), settings)
         if self.prefix and not isinstance(source, str):
             raise ValueError("A prefix cannot be put before token ids.")
-        return Engine.create(self.subject, self.prefix + source if self.prefix else source, settings)
+        return Engine.create(self.subject, Source(self.prefix + source if self.prefix else source), settings)
 
     def wanted(self, reference: Any) -> Any:
         """The reference as the model would write it: a continuation's first word follows a space."""

@@ -2,14 +2,14 @@
 
 import os
 import weakref
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
-from transformers.models.auto import modeling_auto
 
 from beamviz.models.function import CachingModel
+from beamviz.models.inputs import kind_of_model
+from beamviz.models.subject import Subject, is_transformer
 from beamviz.models.tokens import TokenizerVocabulary
 from beamviz.record.vocabulary import Vocabulary, WordList
 
@@ -18,33 +18,6 @@ LOAD_OPTIONS = ("dtype", "device_map", "revision", "trust_remote_code")
 
 # Searches that name the same model share it for as long as one of them lives.
 _loaded: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
-
-
-@dataclass(frozen=True, eq=False)
-class Subject:
-    """The model under study, with its tokenizer. For a plain function or runner, `model` is that object."""
-
-    model: Any
-    name: str
-    device: torch.device
-    vocabulary: Vocabulary
-    tokenizer: Any = None
-    feature_extractor: Any = None
-
-    @property
-    def is_function(self) -> bool:
-        """Whether this is not a ``transformers`` model."""
-        return not _is_transformer(self.model)
-
-    @property
-    def encoder_decoder(self) -> bool:
-        """Whether the output is a text of its own, as opposed to a continuation."""
-        return not self.is_function and bool(self.model.config.is_encoder_decoder)
-
-    @property
-    def is_speech(self) -> bool:
-        """Whether the input is audio."""
-        return not self.is_function and self.model.config.model_type == "whisper"
 
 
 def default_device() -> torch.device:
@@ -68,7 +41,7 @@ def load_subject(
     elif options:
         raise ValueError(f"{next(iter(options))} applies only to a model given by name; this one is already loaded.")
 
-    if _is_transformer(model):
+    if is_transformer(model):
         name = model.name_or_path or type(model).__name__
         if place is not None and (place.type != model.device.type or place.index not in (None, model.device.index)):
             raise ValueError(f"The model is on {model.device} and stays there; move it yourself, or drop device=.")
@@ -84,10 +57,6 @@ def load_subject(
     else:
         raise TypeError(f"model must be a name, a folder, a loaded model or a function, not {type(model).__name__}.")
     return _with_tokenizer(model, name, place, tokenizer)
-
-
-def _is_transformer(model: Any) -> bool:
-    return hasattr(model, "generate") and hasattr(model, "config")
 
 
 def _parse_device(device: Any) -> torch.device:
@@ -115,7 +84,7 @@ def _load_model(name: str, device: torch.device | None, options: dict[str, Any])
         return model
     try:
         config = transformers.AutoConfig.from_pretrained(name, **_source_options(options))
-        loader = _loader_for(config)
+        loader = kind_of_model(config).model_class(config)
         with torch.random.fork_rng(devices=[]):  # building modules may draw random numbers
             model = loader.from_pretrained(name, use_safetensors=True, **(options | _source_options(options)))
     except (OSError, ValueError, ImportError) as error:
@@ -135,19 +104,8 @@ def _source_options(options: dict[str, Any]) -> dict[str, Any]:
     return {"trust_remote_code": options.get("trust_remote_code", False), "revision": options.get("revision", "main")}
 
 
-def _loader_for(config: Any) -> Any:
-    if config.model_type == "whisper":
-        return transformers.AutoModelForSpeechSeq2Seq
-    if config.is_encoder_decoder:
-        return transformers.AutoModelForSeq2SeqLM
-    masked = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(config.model_type)
-    if masked and not getattr(config, "is_decoder", False):
-        raise ValueError(f"it is a {config.model_type} encoder, which does not generate text.")
-    return transformers.AutoModelForCausalLM
-
-
 def _own_tokenizer(model: Any, options: dict[str, Any]) -> Any:
-    loader = transformers.AutoProcessor if model.config.model_type == "whisper" else transformers.AutoTokenizer
+    loader = kind_of_model(model.config).reader_class()
     try:
         tokenizer = loader.from_pretrained(model.name_or_path, **_source_options(options))
     except (OSError, ValueError, TypeError):
@@ -158,20 +116,18 @@ def _own_tokenizer(model: Any, options: dict[str, Any]) -> Any:
 
 
 def _with_tokenizer(model: Any, name: str, device: torch.device, tokenizer: Any) -> Subject:
+    kind = kind_of_model(model.config if is_transformer(model) else None)
     if tokenizer is None:
-        return Subject(model, name, device, Vocabulary())
+        return Subject(model, name, device, kind, Vocabulary())
     if isinstance(tokenizer, list | tuple):
-        return Subject(model, name, device, WordList(tokenizer))
+        return Subject(model, name, device, kind, WordList(tokenizer))
     if isinstance(tokenizer, str | os.PathLike):
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise ValueError(f"Could not load the tokenizer {tokenizer!r}: {_first_line(error)}") from error
-    extractor = getattr(tokenizer, "feature_extractor", None)
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+    reader, tokenizer = tokenizer, getattr(tokenizer, "tokenizer", tokenizer)
     if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         raise TypeError(f"tokenizer must be a tokenizer, a name or a list of words, not {type(tokenizer).__name__}.")
-    whole = _is_transformer(model) and bool(model.config.is_encoder_decoder)
-    if extractor is None and _is_transformer(model) and model.config.model_type == "whisper":
-        extractor = transformers.WhisperFeatureExtractor(feature_size=model.config.num_mel_bins)
-    return Subject(model, name, device, TokenizerVocabulary(tokenizer, whole_outputs=whole), tokenizer, extractor)
+    vocabulary = TokenizerVocabulary(tokenizer, whole_outputs=is_transformer(model) and model.config.is_encoder_decoder)
+    return Subject(model, name, device, kind, vocabulary, tokenizer, kind.processor(model, reader))

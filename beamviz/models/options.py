@@ -7,10 +7,11 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from beamviz.models.loading import LOAD_OPTIONS, Subject
+from beamviz.models import inputs
+from beamviz.models.loading import LOAD_OPTIONS
+from beamviz.models.subject import Subject
 from beamviz.record.settings import CODE, OWN, WARPERS, Setting, Settings, brief, check_values
 
-_SPEECH = ("language", "task", "return_timestamps")
 _KNOWN = {name for name in GenerationConfig().to_dict() if not name.startswith("_")} - {"transformers_version"}
 _DEFAULTS = {"do_sample": False, "length_penalty": 1.0, "early_stopping": False}
 _NEUTRAL = _DEFAULTS | {"diversity_penalty": 0, "temperature": 1, "top_p": 1, "min_length": 0, "min_new_tokens": 0}
@@ -53,7 +54,7 @@ _IDLE = {name for name in _KNOWN - set(_REFUSED) if name.startswith(("output_", 
 
 def check_names(settings: Mapping[str, Any]) -> None:
     """Refuse a keyword that is no setting, and suggest the one that was probably meant."""
-    known = _KNOWN | {*OWN, *CODE, *_SPEECH, *_REFUSED, "generation_config"}
+    known = _KNOWN | {*OWN, *CODE, *inputs.SETTINGS, *_REFUSED, "generation_config"}
     for name in settings.keys() - known:
         if name in ("attention_mask", "decoder_input_ids", "input_ids"):
             raise TypeError(f"{name} belongs in the prompt: pass a dict such as a tokenizer returns.")
@@ -141,8 +142,8 @@ def _refuse(subject: Subject, settings: Settings) -> None:
             raise ValueError(f"{name} is not supported: {why}.{inherited}")
     if settings.cache_implementation in ("quantized", "paged"):
         raise ValueError(f"cache_implementation={settings.value('cache_implementation')!r} is not supported.")
-    for name in _SPEECH:
-        if name in settings.chosen() and not subject.is_speech:
+    for name in inputs.SETTINGS:
+        if name in settings.chosen() and name not in subject.kind.settings:
             raise ValueError(f"{name} applies to Whisper, and {subject.name} is not a speech model.")
     if settings.do_sample and settings.temperature == 0:
         raise ValueError("temperature=0 cannot be sampled from; set do_sample=False instead.")

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from beamviz.models.compat import without_whisper_chatter
 from beamviz.models.prepare import call_keywords
 from beamviz.models.session import Session
 from beamviz.record.entries import RULED_OUT, final_score
@@ -34,15 +33,14 @@ def run_generate(session: Session, settings: Settings) -> Generated:
 
     keywords["logits_processor"].append(watch)
     keywords |= {"return_dict_in_generate": True, "output_scores": True}
-    if session.subject.is_speech:  # Whisper returns its best text n times, and goes on to a second window if it can
-        keywords["force_unique_generate_call"] = True
-    else:
+    keywords |= session.subject.kind.check_keywords()
+    if session.subject.kind.n_best:
         keywords["num_return_sequences"] = settings.chosen().get("num_return_sequences", width)
     on_cpu = device.type == "cpu"
     with torch.random.fork_rng([] if on_cpu else [device], device_type="cuda" if on_cpu else device.type):
         seeded = torch.Generator(device).manual_seed(settings.seed or 0).get_state()
         torch.set_rng_state(seeded) if on_cpu else torch.get_device_module(device).set_rng_state(seeded, device)
-        with without_whisper_chatter():
+        with session.subject.kind.calling():
             output = prepared.model.generate(**keywords)
 
     rows = output.sequences[:, start:].tolist()

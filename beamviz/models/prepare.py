@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 
-from beamviz.models.compat import without_whisper_chatter
 from beamviz.models.function import FunctionModel
-from beamviz.models.loading import Subject
 from beamviz.models.options import generate_keywords
 from beamviz.models.rules import Rule, name_processors
+from beamviz.models.subject import Subject
 from beamviz.record.entries import End
 from beamviz.record.record import Prompt
 from beamviz.record.settings import MAX_STEPS, Settings
@@ -82,8 +81,7 @@ def call_keywords(subject: Subject, model: Any, prompt: Prompt, settings: Settin
     # An inherited value must not bring in remote code, or a cache that is stored on the model.
     keywords |= {name: None for name in ("cache_implementation", "force_words_ids") if name in settings}
     keywords |= {name: off for name, off in (("num_beam_groups", 1), ("num_return_sequences", 1)) if name in settings}
-    if settings.max_new_tokens and settings.max_length and not subject.is_speech:
-        keywords["max_length"] = None  # overruled in any case; generate would warn about it
+    keywords |= subject.kind.limit_keywords(settings)
     if (limit := settings.get("max_new_tokens")) and limit.origin == "default":  # spelled out, or generate warns
         keywords["max_new_tokens"] = min(limit.value, (_context(model) or 2**31) - _start_length(prompt))
     if subject.is_function:
@@ -105,7 +103,7 @@ def prepare(subject: Subject, prompt: Prompt, settings: Settings) -> Prepared:
     _check_token_ids(settings, vocab_size)
     _check_lengths(model, prompt, settings)
     try:
-        with without_whisper_chatter():
+        with subject.kind.calling():
             model.generate(custom_generate=_capture, **call_keywords(subject, model, prompt, settings))
     except _Captured as captured:
         ids, processors, criteria, config, model_kwargs = captured.args

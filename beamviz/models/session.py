@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from beamviz.models.fast.admission import Unsuited, shared_prefix_runner
-from beamviz.models.loading import Subject
 from beamviz.models.prepare import Prepared, prepare
 from beamviz.models.reference import ReferenceRunner
 from beamviz.models.runner import Runner
+from beamviz.models.subject import Subject
 from beamviz.record.record import Execution, Prompt
 from beamviz.record.settings import Settings
 

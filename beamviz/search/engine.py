@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from beamviz.models.loading import Subject
+from beamviz.models.inputs import Source
 from beamviz.models.options import config_values, notices, resolve
-from beamviz.models.prompts import read_prompt
 from beamviz.models.runner import Request
 from beamviz.models.session import Session, open_session
+from beamviz.models.subject import Subject
 from beamviz.record.entries import Frontier, final_score, is_real, no_entries
 from beamviz.record.record import Record, Steering
 from beamviz.record.settings import Settings
@@ -47,12 +47,10 @@ class Engine:
         self._baseline: Engine | None = None
 
     @classmethod
-    def create(
-        cls, subject: Subject, prompt: Any, given: Mapping[str, Any], audio: Any = None, window: Any = None
-    ) -> "Engine":
+    def create(cls, subject: Subject, source: Source, given: Mapping[str, Any]) -> "Engine":
         """A new search, before its first step."""
         settings = resolve(subject, given)
-        session = open_session(subject, read_prompt(subject, prompt, settings, audio, window), settings)
+        session = open_session(subject, subject.kind.read(subject, source, settings), settings)
         tree, prompt = PrefixTree(), session.prepared.prompt
         record = Record(tree, tree.add_root(prompt.identity), prompt, subject.vocabulary, settings, session.execution)
         return cls(record, session).with_notices()

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from beamviz.models.loading import Subject
+from beamviz.models.inputs import kind_of_prompt
 from beamviz.models.options import resolve
 from beamviz.models.session import Session, open_session
+from beamviz.models.subject import Subject
 from beamviz.record.archive import Archive, encode_value
 from beamviz.record.record import Record
 from beamviz.record.settings import Setting, Settings, Unsaved, describe_code, is_plain
@@ -59,7 +60,9 @@ def _probe(session: Session, path: Any) -> torch.Tensor:
 def _check_model(archive: Archive, subject: Subject) -> None:
     record, saved = archive.records[0], archive.fingerprint
     wrong = f"This search was made with {record.execution.model}, and {subject.name} is not the same model"
-    if (subject.encoder_decoder, subject.is_speech) != (record.prompt.encoder_decoder, record.prompt.kind == "audio"):
+    if subject.encoder_decoder != record.prompt.encoder_decoder or not isinstance(
+        subject.kind, type(kind_of_prompt(record.prompt))
+    ):
         raise ValueError(f"{wrong}: it is of another kind.")
     plain = {name: record.settings.value(name) for name in _SHAPE_THE_INPUT if name in record.settings.chosen()}
     settings = resolve(subject, plain | {"num_beams": 1, "do_sample": False, "max_new_tokens": 1, "fast": False})

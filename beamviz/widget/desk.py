@@ -7,6 +7,7 @@ from beamviz.analysis.narrate import close_calls
 from beamviz.api import Comparison, Search, compare
 from beamviz.figures import figure, overlay
 from beamviz.figures.frame import Window, columns_for
+from beamviz.models.inputs import Source
 from beamviz.record.entries import Fate
 from beamviz.record.record import Steering
 from beamviz.record.step import NextToken
@@ -139,7 +140,7 @@ class Desk:
             self._adopt(engine.branch(0, changes, Steering(), forking.describe_changes(changes)))
         else:
             settings = self.record.settings.chosen() | changes
-            self.show(Search._around(Engine.create(engine.stepper.session.subject, prompt, settings), []))
+            self.show(Search._around(Engine.create(engine.stepper.session.subject, Source(prompt), settings), []))
 
     def compare_with(self, other: Search | None) -> None:
         """Overlay another search, or go back to this one alone."""
