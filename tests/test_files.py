@@ -7,11 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import beamviz
 from beamviz import Search
 from beamviz.record import container
+from beamviz.record.record import Prompt
 from tests import tiny
 from tests.test_fork import STRATEGIES
 from tests.tiny import on_table
@@ -139,7 +141,7 @@ def test_each_kind_of_bad_file_is_named(path, monkeypatch):
         (data[:-1], "cut short"),
         (data[:-1] + b"\xff", "checksum"),
         (b"source,reference\n", "not a saved beamviz search"),
-        (data.replace(b'"version":"1"', b'"version":"2"'), "newer format version 2"),
+        (data.replace(b'"version":"1"', b'"version":"3"'), "newer format version 3"),
     ):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):
@@ -214,3 +216,37 @@ def test_each_branch_gets_only_its_own_code(path):
         beamviz.compare(loaded, loaded.branches[0])
     with pytest.raises(ValueError, match="FavourEven"):
         beamviz.load(path, tiny.model("gpt2"), logits_processor=[unchanged])
+
+
+def test_a_version_1_file_with_a_mask_gets_todays_keys():
+    model, prompt = tiny.model("gpt2"), {"input_ids": [[0, 0, 5, 6]], "attention_mask": [[0, 0, 1, 1]]}
+    fresh = Search(model, prompt, num_beams=3, max_new_tokens=9, eos_token_id=[7, 8, 9], length_penalty=2.0).run()
+    fresh.look_alikes(0.3)
+    loaded = beamviz.load(VERSION_1.with_stem("version1-padded"), model)
+    assert [r.key for r in loaded.results] == [r.key for r in fresh.results]
+    assert [step.evicted for step in loaded.steps] == [step.evicted for step in fresh.steps]
+    assert loaded._record.twins == fresh._record.twins != {}
+    assert beamviz.compare(loaded, fresh).step is None
+    tiny.assert_same(loaded.branches[1].run().results, tiny.pairs(fresh))
+
+
+def test_prompts_that_differ_in_any_input_have_different_roots():
+    def root(mask):
+        return Search(tiny.model("gpt2"), {"input_ids": [4, 5, 6], "attention_mask": mask}).nodes.roots()
+
+    assert root([1, 1, 1]) == Search(tiny.model("gpt2"), [4, 5, 6]).nodes.roots()
+    assert root([1, 1, 1]) != root([0, 1, 1]) != root([1, 0, 1])
+    frames = np.arange(6, dtype=np.float32).reshape(1, 2, 3)
+    forwards, backwards = (Prompt("audio", "", (1,), {"input_features": x}, True) for x in (frames, frames[..., ::-1]))
+    assert forwards.identity != backwards.identity
+
+
+def test_a_chain_of_2000_forks(path):
+    search = on_table().run().seek(2)
+    for _ in range(2000):
+        search = search.fork()
+    assert search.run().why_not("the cat", complete=True).step == 2
+    assert search.verify()
+    assert search.figure().data
+    search.save(path)
+    assert beamviz.load(path).results == on_table().run().results

@@ -66,7 +66,7 @@ def equivalent_settings(record: Record) -> Settings:
 def generate_call(record: Record) -> str:
     """Python code that reproduces the search, or a comment that says why none does."""
     try:
-        if record.execution.reason.endswith("plain function"):
+        if record.execution.function:
             raise NoEquivalent("the model is a plain function, which has no generate method")
         settings = equivalent_settings(record)
     except NoEquivalent as cause:

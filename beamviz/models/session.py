@@ -52,7 +52,8 @@ def open_session(subject: Subject, prompt: Prompt, settings: Settings, parent: S
     if parent is not None and path == parent.execution.path == "shared_prefix":
         runner = parent.runner
     dtype = "float32" if subject.is_function else str(prepared.model.dtype).removeprefix("torch.")
-    return Session(subject, prepared, runner, Execution(path, reason, subject.name, str(subject.device), dtype))
+    execution = Execution(path, reason, subject.name, str(subject.device), dtype, subject.is_function)
+    return Session(subject, prepared, runner, execution)
 
 
 def _choose_runner(subject: Subject, prepared: Prepared, settings: Settings) -> tuple[Runner, str, str]:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from beamviz.record.container import pack, unpack
+from beamviz.record.container import VERSION, pack, unpack
 from beamviz.record.entries import ENTRY, OUTLOOK, End, Fate, Frontier, is_real
 from beamviz.record.explanation import Explanation
+from beamviz.record.migration import from_version_1, levels
 from beamviz.record.record import Execution, Prompt, Record, Shape, Steering
 from beamviz.record.settings import Setting, Settings, Unsaved, check_values, describe_code, is_plain
 from beamviz.record.step import Step
@@ -40,6 +41,7 @@ def to_bytes(archive: Archive) -> bytes:
     for index, record in enumerate(archive.records):
         arrays |= _step_arrays(record.steps[record.fork_at :], f"branches.{index}")
     document = {
+        "version": VERSION,
         "prompt": {name: getattr(prompt, name) for name in ("kind", "text", "start", "encoder_decoder")},
         "messages": encode_value(prompt.messages),
         "vocabulary": _write_vocabulary(archive.records),
@@ -107,6 +109,7 @@ def _write_branch(record: Record, records: list[Record]) -> dict[str, Any]:
         "settings": {name: [encode_value(s.value), s.origin] for name, s in record.settings.items()},
         "steering": asdict(record.steering),
         "execution": asdict(record.execution),
+        "shape": asdict(record.shape),
         "notices": record.notices,
         "steps": [
             {name: getattr(step, name) for name in _STEP_FIELDS} | {"evicted": list(map(str, step.evicted))}
@@ -159,9 +162,10 @@ def _read(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> Archive:
     )
     tree = PrefixTree()
     root = tree.add_root(prompt.identity)
+    if document["version"] == 1:
+        from_version_1(document, arrays, root)
     # Keys are not stored but hashed anew, level by level, so a tree that loads is a consistent one.
-    order = np.argsort(arrays["nodes.depth"], kind="stable")
-    for level in np.split(order, np.flatnonzero(np.diff(arrays["nodes.depth"][order])) + 1):
+    for level in levels(arrays["nodes.depth"]):
         tree.add(*(arrays[f"nodes.{name}"][level] for name in ("parent", "token", "log_prob")))
     vocabulary = _read_vocabulary(document["vocabulary"])
     records: list[Record] = []
@@ -180,8 +184,10 @@ def _read_setup(branch: dict[str, Any]) -> tuple[Settings, Execution, Shape]:
     )
     check_values({name: s.value for name, s in settings.items() if not isinstance(s.value, Unsaved)})
     _require(settings.keys() >= {"num_beams", "strategy", "length_penalty"}, "settings are missing")
-    execution = Execution(**{name: str(value) for name, value in branch["execution"].items()})
-    return settings, execution, Shape(by_depth=settings.strategy != "exact")
+    run = branch["execution"]
+    facts: dict[str, Any] = {name: bool(value) if name == "function" else str(value) for name, value in run.items()}
+    shape = Shape(**{name: bool(value) for name, value in branch["shape"].items()})
+    return settings, Execution(**facts), shape
 
 
 def _read_branch(branch: dict[str, Any], record: Record, earlier: list[Record]) -> Record:

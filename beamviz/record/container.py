@@ -10,17 +10,19 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 2**31
 _MAX_HEADER = 2**24
 _DOCUMENT = "document"
 
 
 def pack(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> bytes:
-    """The bytes of a file."""
+    """The bytes of a file. The document's ``version`` goes into the header."""
+    document = dict(document)
+    version = str(document.pop("version"))
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     arrays[_DOCUMENT] = np.frombuffer(json.dumps(document, allow_nan=False).encode(), np.uint8)
-    data = safetensors.numpy.save(arrays, {"format": "beamviz", "version": str(VERSION), "sha256": _digest(arrays)})
+    data = safetensors.numpy.save(arrays, {"format": "beamviz", "version": version, "sha256": digest(arrays)})
     if len(data) > MAX_BYTES:
         raise ValueError(f"The search takes {len(data):,} bytes, and a file may hold {MAX_BYTES:,}.")
     return data
@@ -39,11 +41,11 @@ def unpack(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, np.n
         arrays = safetensors.numpy.load(data)
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{file} is cut short or corrupt: {error}") from error
-    if _digest(arrays) != metadata.get("sha256") or _DOCUMENT not in arrays:
+    if digest(arrays) != metadata.get("sha256") or _DOCUMENT not in arrays:
         raise ValueError(f"{file} is corrupt: its contents do not match its checksum.")
     try:
-        return json.loads(arrays.pop(_DOCUMENT).tobytes()), arrays
-    except (ValueError, RecursionError) as error:
+        return json.loads(arrays.pop(_DOCUMENT).tobytes()) | {"version": int(metadata["version"])}, arrays
+    except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"{file} is corrupt: its document is not JSON.") from error
 
 
@@ -67,9 +69,10 @@ def _metadata(file: Path, data: bytes) -> dict[str, Any]:
     return metadata
 
 
-def _digest(arrays: dict[str, np.ndarray]) -> str:
-    digest = hashlib.sha256()
+def digest(arrays: dict[str, np.ndarray]) -> str:
+    """A SHA-256 of the arrays' names, types, shapes and contents."""
+    hashed = hashlib.sha256()
     for name, array in sorted(arrays.items()):
-        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
-        digest.update(array.tobytes())
-    return digest.hexdigest()
+        hashed.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        hashed.update(array.tobytes())
+    return hashed.hexdigest()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from beamviz.record.container import digest
 from beamviz.record.entries import BEST_FATES, ENTRY, NO_RULE, End, Frontier, no_entries
 from beamviz.record.explanation import Explanation
 from beamviz.record.settings import Settings
@@ -32,12 +33,12 @@ class Prompt:
 
     @property
     def identity(self) -> list[int]:
-        """The numbers that the root's key is hashed from."""
-        if "input_features" in self.inputs:
-            source = [int(self.inputs["input_features"].view(np.int32).sum(dtype=np.int64))]
-        else:
-            source = self.inputs["input_ids"][0].tolist() if self.encoder_decoder else []
-        return [*source, *self.start]
+        """The numbers that the root's key is hashed from: the ids, then a digest of any other input that matters."""
+        others = {name: array for name, array in self.inputs.items() if name not in ("input_ids", "decoder_input_ids")}
+        if "attention_mask" in others and others["attention_mask"].all():
+            del others["attention_mask"]
+        source = self.inputs["input_ids"][0].tolist() if self.encoder_decoder and "input_ids" in self.inputs else []
+        return [*source, *self.start, *(bytes.fromhex(digest(others)) if others else ())]
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ class Execution:
         Why that path was taken.
     model, device, dtype
         The model's name, and where and in what precision it ran.
+    function
+        Whether the model is a plain function.
     """
 
     path: str
@@ -84,6 +87,7 @@ class Execution:
     model: str
     device: str
     dtype: str
+    function: bool = False
 
 
 @dataclass(eq=False)
@@ -115,7 +119,10 @@ class Record:
 
     def settings_at(self, number: int) -> Settings:
         """The settings under which step `number` was taken."""
-        return self.parent.settings_at(number) if self.parent and number <= self.fork_at else self.settings
+        record = self
+        while record.parent and number <= record.fork_at:
+            record = record.parent
+        return record.settings
 
     def frontier(self, position: int) -> Frontier:
         """The state after `position` steps."""

@@ -119,7 +119,10 @@ class Engine:
 
     def branch_at(self, number: int) -> "Engine":
         """The branch whose settings governed step `number`."""
-        return self.parent.branch_at(number) if self.parent and number <= self.record.fork_at else self
+        branch = self
+        while branch.parent and number <= branch.record.fork_at:
+            branch = branch.parent
+        return branch
 
     def frontier(self, position: int) -> Frontier:
         """The frontier that the step after `position` extends. At a fork, it is fitted to the new settings."""
