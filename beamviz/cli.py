@@ -255,7 +255,9 @@ def _report(search: "Search", as_json: bool) -> None:
 
     results = [{name: value for name, value in vars(result).items() if name != "key"} for result in search.results]
     facts = {"results": results, "steps": search.position, "stop_reason": search.stop_reason, "notices": search.notices}
-    print(json.dumps(facts | {"execution": vars(search.execution)}) if as_json else text_tree(search._record))
+    width = search.settings.num_beams
+    facts |= {"num_beams": width, "execution": vars(search.execution)}
+    print(json.dumps(facts) if as_json else f"{text_tree(search._record)}\nThe search ran with num_beams={width}.")
 
 
 def main() -> None:

@@ -48,7 +48,7 @@ def with_smallest_width(
     start = engine.record.fork_at  # a fork's settings govern only its own steps
     since = f" after step {start}" if start else ""
     groups = settings.num_beam_groups
-    needs_two = any(name in settings for name in ("force_words", "force_words_ids", "candidates_per_beam"))
+    needs_two = bool(settings.force_words or settings.force_words_ids or settings.candidates_per_beam)
     for width in progress(range(max(groups, 1 + needs_two), cap + 1, groups)):
         rerun = engine.branch(
             start, {"num_beams": width, "num_return_sequences": None}, engine.record.steering, "rerun"

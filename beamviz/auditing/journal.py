@@ -67,13 +67,18 @@ class Journal:
             found = _parse(first)
             if found.get("format") != _FORMAT["format"]:
                 raise ValueError(f"{self.path} exists and is not an audit's journal; choose another path.")
-            if differing := [name for name in header if found.get(name) != header[name]]:
+            if differing := [name for name in header if _set(found.get(name)) != _set(header[name])]:
                 name = differing[0]
                 raise ValueError(
                     f"{self.path} holds another audit: its {name} is {found.get(name)!r}, not {header[name]!r}. "
                     "Choose another path, or delete it to start over."
                 )
             file.truncate(len(first) + sum(len(line) for line in file if line.endswith(b"\n")))
+
+
+def _set(value: Any) -> Any:
+    """A header's item without the settings that are off."""
+    return {name: item for name, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
 def _line(entry: dict[str, Any]) -> bytes:

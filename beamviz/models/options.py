@@ -14,6 +14,8 @@ from beamviz.record.settings import CODE, OWN, WARPERS, Setting, Settings, brief
 
 _KNOWN = {name for name in GenerationConfig().to_dict() if not name.startswith("_")} - {"transformers_version"}
 _DEFAULTS = {"do_sample": False, "length_penalty": 1.0, "early_stopping": False}
+#: None means something for these even where nothing is inherited.
+_ALWAYS_ON = ("top_k",)
 _NEUTRAL = _DEFAULTS | {"diversity_penalty": 0, "temperature": 1, "top_p": 1, "min_length": 0, "min_new_tokens": 0}
 
 _KEEPS_STATE = "it keeps state between steps, so it cannot be rewound"
@@ -76,7 +78,7 @@ def resolve(subject: Subject, given: Mapping[str, Any]) -> Settings:
         "generation_config": check_values(config_values(passed)),
         "caller": given,
     }
-    merged = {name: Setting(value, origin) for origin, layer in layers.items() for name, value in layer.items()}
+    merged = _layered(layers)
     settings = Settings(merged)
     _refuse(subject, settings)
     if settings.max_new_tokens is None and settings.max_length is None:
@@ -86,6 +88,19 @@ def resolve(subject: Subject, given: Mapping[str, Any]) -> Settings:
     if settings.do_sample or settings.strategy == "stochastic":
         merged.setdefault("seed", Setting(secrets.randbelow(2**31), "beamviz"))
     return Settings(merged)
+
+
+def _layered(layers: Mapping[str, Mapping[str, Any]]) -> dict[str, Setting]:
+    """Each layer over those before it. None switches an inherited value off, and is otherwise no setting at all."""
+    merged: dict[str, Setting] = {}
+    for origin, layer in layers.items():
+        for name, value in layer.items():
+            inherited = name in merged and merged[name].origin not in ("beamviz", "default")
+            if value is not None or name in _ALWAYS_ON:
+                merged[name] = Setting(value, origin)
+            elif inherited and name != "num_beams":
+                merged[name] = Setting(_DEFAULTS.get(name), origin)
+    return merged
 
 
 def without_effect(settings: Settings) -> dict[str, str]:
@@ -111,10 +126,15 @@ def without_effect(settings: Settings) -> dict[str, str]:
 
 
 def notices(settings: Settings) -> list[str]:
-    """One sentence for each setting that has no effect."""
-    return [
-        f"{name}={brief(settings.value(name))} has no effect: {why}." for name, why in without_effect(settings).items()
-    ]
+    """One sentence for each setting that has no effect, or another effect than in `generate`."""
+    idle = without_effect(settings)
+    found = [f"{name}={brief(settings.value(name))} has no effect: {why}." for name, why in idle.items()]
+    if settings.do_sample and settings.strategy == "beam" and settings["num_beams"].origin == "beamviz":
+        found.append(
+            f"This is beam sampling with num_beams={settings.num_beams}, beamviz's default, which hides bad samples. "
+            "For plain sampling, as generate does it, pass num_beams=1."
+        )
+    return found
 
 
 def generate_keywords(settings: Settings) -> dict[str, Any]:
@@ -147,8 +167,8 @@ def _refuse(subject: Subject, settings: Settings) -> None:
             raise ValueError(f"{name} applies to Whisper, and {subject.name} is not a speech model.")
     if settings.do_sample and settings.temperature == 0:
         raise ValueError("temperature=0 cannot be sampled from; set do_sample=False instead.")
-    if settings.chosen().get("num_return_sequences", 1) > settings.num_beams:
+    if (settings.returns or 1) > settings.num_beams:
         raise ValueError(
-            f"num_return_sequences={settings.value('num_return_sequences')} is more than "
+            f"num_return_sequences={settings.returns} is more than "
             f'num_beams={settings.num_beams}. Raise num_beams; for several samples, add strategy="stochastic".'
         )

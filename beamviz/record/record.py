@@ -142,7 +142,7 @@ class Record:
 
     def results(self, position: int) -> list[Hypothesis]:
         """The finished texts after `position` steps, best first."""
-        return self.hypotheses(self.frontier(position).finished[: self.settings.chosen().get("num_return_sequences")])
+        return self.hypotheses(self.frontier(position).finished[: self.settings.returns])
 
     def leader(self, position: int) -> int:
         """The key of the best live beam or, once the search has ended, of the winner."""

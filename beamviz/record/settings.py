@@ -119,6 +119,11 @@ class Settings(Mapping[str, Setting]):
         """The name of the setting that bounds the length."""
         return "max_length" if self.max_new_tokens is None else "max_new_tokens"
 
+    @property
+    def returns(self) -> int | None:
+        """How many results the user asked for."""
+        return self.chosen().get("num_return_sequences")
+
     def chosen(self) -> dict[str, Any]:
         """What the user asked for, as opposed to what was inherited."""
         return {name: s.value for name, s in self.items() if s.origin in ("caller", "generation_config")}
@@ -210,6 +215,5 @@ def check_values(settings: Mapping[str, Any]) -> dict[str, Any]:
         value = value.tolist() if hasattr(value, "tolist") else value
         if value is not None and name in _CHECKS and not _CHECKS[name][0](value):
             raise ValueError(f"{name} must be {_CHECKS[name][1]}, not {brief(value)}.")
-        if value is not None or name not in _CHECKS or name in ("stop_strings", "top_k", "max_new_tokens"):
-            checked[name] = float(value) if name in _FLOATS else value
+        checked[name] = float(value) if name in _FLOATS and value is not None else value
     return checked

@@ -181,7 +181,10 @@ class Engine:
         if "max_length" in changes:
             carried.pop("max_new_tokens", None)
         new = resolve(self.stepper.session.subject, carried | dict(changes))
-        return Settings({name: old[name] if name in carried.keys() - changes.keys() else new[name] for name in new})
+        kept = carried.keys() - changes.keys()
+        return Settings(
+            {name: old[name] if name in kept and old.value(name) is not None else new[name] for name in new}
+        )
 
     def _reshapes(self) -> bool:
         record = self.record

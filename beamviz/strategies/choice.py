@@ -23,7 +23,7 @@ def variants(settings: Settings) -> list[str]:
     asked = {
         f"strategy={getattr(strategy, '__name__', strategy)!r}": strategy != "beam",
         "num_beam_groups": settings.num_beam_groups > 1,
-        "force_words" if "force_words" in settings else "force_words_ids": any(
+        "force_words" if settings.force_words else "force_words_ids": any(
             settings.value(name) is not None for name in ("force_words", "force_words_ids")
         ),
         "candidates_per_beam": settings.candidates_per_beam is not None,
@@ -79,7 +79,7 @@ def _check_bound(settings: Settings) -> None:
         raise ValueError(
             f'strategy="exact" cannot be combined with {raising[0]}: its bound needs sums that never rise.'
         )
-    if settings.chosen().get("num_return_sequences", 1) > 1:
+    if (settings.returns or 1) > 1:
         raise ValueError('strategy="exact" proves one text best, so num_return_sequences must be 1.')
 
 
