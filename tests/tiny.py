@@ -112,7 +112,7 @@ def generated(model, prompt, seed=0, **settings):
     width = settings["num_beams"]
     settings.setdefault("num_return_sequences", width)
     torch.manual_seed(seed)
-    out = model.generate(ids, output_scores=True, return_dict_in_generate=True, **settings)
+    out = model.generate(input_ids=ids, output_scores=True, return_dict_in_generate=True, **settings)
     rows = out.sequences[:, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
     if width == 1:
         return [(tuple(rows[0]), None)]
@@ -125,6 +125,21 @@ def assert_same(results, expected, tolerance=1e-4):
     assert [result.tokens for result in results] == [tokens for tokens, _ in expected]
     for result, (_, score) in zip(results, expected, strict=True):
         assert score is None or abs(result.score - score) <= tolerance * max(1, abs(score))
+
+
+def assert_debuggable(search, model, folder, **code):
+    """A finished search verifies, finds its winner, and ends alike when forked or saved midway."""
+    import beamviz
+
+    expected = pairs(search.run())
+    assert search.verify(), search.verify()
+    assert search.why_not(list(search.results[0].tokens)).verdict == "found"
+    middle = len(search.steps) // 2
+    fork = search.seek(middle).fork()
+    fork.save(folder / "midway")
+    assert_same(fork.run().results, expected)
+    assert_same(beamviz.load(folder / "midway", model, **code).run().results, expected)
+    search.run()
 
 
 def pairs(search):

@@ -54,7 +54,7 @@ def compare(a: Engine, b: Engine) -> Parting:
 
 def _check_comparable(a: Record, b: Record) -> None:
     shared = a.vocabulary.pieces.keys() & b.vocabulary.pieces.keys() | set(a.prompt.start)
-    named = all(record.vocabulary.piece(record.prompt.start[0]) and record.vocabulary.pieces for record in (a, b))
+    named = all(record.vocabulary.piece((*record.prompt.start, 0)[0]) and record.vocabulary.pieces for record in (a, b))
     if named and any(a.vocabulary.piece(token) != b.vocabulary.piece(token) for token in shared):
         raise ValueError("The two searches use different tokenizers, so their tokens cannot be compared.")
     if a.root != b.root:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from beamviz.hashing import BinaryToDecimal, RandomProjectionHash
+from beamviz.record.entries import Fate, best_first
 from beamviz.search.engine import Engine
 from beamviz.search.scorer import Scorer
 
@@ -48,8 +49,10 @@ def find_look_alikes(engine: Engine, threshold: float) -> LookAlikes:
         raise ValueError(f"threshold is a cosine similarity and must lie between 0 and 1, not {threshold!r}.")
     scorer, record = Scorer(engine), engine.record
     levels = []
-    for step in record.steps:
-        keys = np.array(list(dict.fromkeys(step.frontier.live["key"].tolist())), np.int64)
+    for depth in sorted({step.depth for step in record.steps}):
+        entries = np.concatenate([step.entries for step in record.steps_at(depth)])
+        kept = best_first(entries[entries["fate"] == Fate.KEPT])
+        keys = np.array(list(dict.fromkeys(kept["key"].tolist())), np.int64)
         if len(keys):
             levels.append((keys.tolist(), scorer.last_states(keys)))
     if not levels:

@@ -67,7 +67,7 @@ def _earlier_ngram(record: Record, rule: str, size: int, tokens: Sequence[int]) 
     start = record.prompt.start
     written = (*start, *tokens)
     in_source = rule.startswith("encoder")
-    earlier = tuple(record.prompt.inputs["input_ids"][0].tolist()) if in_source else written[:-1]
+    earlier = tuple(np.ravel(record.prompt.inputs.get("input_ids", [])).tolist()) if in_source else written[:-1]
     at = next((i for i in range(len(earlier) - size + 1) if earlier[i : i + size] == written[-size:]), None)
     if at is None:
         return ""

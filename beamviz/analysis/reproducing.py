@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from beamviz.models.inputs import kind_of_prompt
 from beamviz.models.options import generate_keywords
 from beamviz.models.oracle import Generated, run_generate
-from beamviz.record.archive import encode_value
 from beamviz.record.record import Record
 from beamviz.record.settings import Setting, Settings, describe_code, is_plain
 from beamviz.record.vocabulary import quote
@@ -47,14 +46,8 @@ def equivalent_settings(record: Record) -> Settings:
         raise NoEquivalent(f"generate has no built-in counterpart of {beyond[0]}")
     if record.steering.force:
         raise NoEquivalent("the fork forces a text; put that text in the prompt for a similar search")
-    branch = record
-    while branch.parent is not None and branch.fork_at:
-        before, after = (
-            {n: encode_value(s.value) for n, s in each.settings.items()} for each in (branch.parent, branch)
-        )
-        if before != after or branch.parent.steering != branch.steering:
-            raise NoEquivalent(f"the fork changes the rules after step {branch.fork_at}; fork from step 0 instead")
-        branch = branch.parent
+    if record.changed_at:
+        raise NoEquivalent(f"the fork changes the rules after step {record.changed_at}; fork from step 0 instead")
     if not record.steering.bans:
         return record.settings
     if any(len(banned) == 1 and banned[0] in record.settings.eos for banned in record.steering.bans):

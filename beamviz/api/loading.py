@@ -32,7 +32,7 @@ def load(path: Path, model: Any = None, tokenizer: Any = None, device: Any = Non
     if model is not None:
         if isinstance(model, str | os.PathLike):
             options.setdefault("dtype", saved.records[0].execution.dtype)
-        subject = load_subject(model, tokenizer, device, **options)
+        subject = load_subject(model, tokenizer, device, images=saved.records[0].prompt.kind == "image", **options)
     family: list[Search] = []
     for engine in resuming.engines_for(saved, subject, code):
         Search._around(engine, family)._fingerprint = saved.fingerprint

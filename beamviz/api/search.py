@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from beamviz.analysis import look_alikes, reproducing
 from beamviz.analysis.why_not import why_not, with_smallest_width
 from beamviz.figures import figure, page
-from beamviz.models.inputs import Source, is_text
+from beamviz.models.inputs import Source, has_images, is_text
 from beamviz.models.loading import LOAD_OPTIONS, load_subject
 from beamviz.models.options import check_names
 from beamviz.record import archive
@@ -71,7 +71,7 @@ class Search:
         check_names(settings)  # before a model is downloaded
         check_values(settings)
         needs_text = is_text(prompt) or any(name in settings for name in ("stop_strings", "force_words"))
-        subject = load_subject(model, tokenizer, device, text=needs_text, **options)
+        subject = load_subject(model, tokenizer, device, text=needs_text, images=has_images(prompt), **options)
         self._adopt(Engine.create(subject, Source(prompt, audio, audio_window), settings), [])
         self._warn()
 

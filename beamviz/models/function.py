@@ -57,6 +57,10 @@ class FunctionModel(PreTrainedModel, GenerationMixin):
             )
         return logits
 
+    def follows(self, request: Request) -> bool:
+        """See `Runner`."""
+        return True
+
     def run(self, request: Request) -> Tensor:
         """See `Runner`."""
         return self.next_logits(request.ids, request.paths)
@@ -66,7 +70,7 @@ class FunctionModel(PreTrainedModel, GenerationMixin):
         raise ValueError("A plain function has no hidden states; look-alike beams need a transformers model.")
 
     def logits_along(self, ids: Tensor, count: int) -> Tensor:
-        """The logits after each of the last `count` tokens of one sequence."""
+        """See `Runner`."""
         ends = range(ids.shape[1] - count + 1, ids.shape[1] + 1)
         return torch.cat([self.next_logits(ids[:, :end], None) for end in ends])
 

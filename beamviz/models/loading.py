@@ -14,7 +14,7 @@ from beamviz.models.tokens import TokenizerVocabulary
 from beamviz.record.vocabulary import Vocabulary, WordList
 
 #: Keywords that say how to load a model by name.
-LOAD_OPTIONS = ("dtype", "device_map", "revision", "trust_remote_code")
+LOAD_OPTIONS = ("dtype", "device_map", "revision", "trust_remote_code", "token", "quantization_config")
 
 # Searches that name the same model share it for as long as one of them lives.
 _loaded: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
@@ -28,24 +28,29 @@ def default_device() -> torch.device:
 
 
 def load_subject(
-    model: Any, tokenizer: Any = None, device: Any = None, *, text: bool = True, **options: Any
+    model: Any, tokenizer: Any = None, device: Any = None, *, text: bool = True, images: bool = False, **options: Any
 ) -> Subject:
-    """Load or wrap a model. `text` says that a tokenizer is needed, so that a loaded model's own is looked up."""
+    """Load or wrap a model.
+
+    `text` says that a tokenizer is needed, so that a loaded model's own is looked up. `images` says that a model given
+    by name needs its vision tower.
+    """
     if isinstance(model, Subject):
         return model
     options = {name: value for name, value in options.items() if value is not None}
     place = None if device is None else _parse_device(device)
     by_name = isinstance(model, str | os.PathLike)
     if by_name:
-        model = _load_model(os.fspath(model), place, options)
+        model = _load_model(os.fspath(model), place, images, options)
     elif options:
         raise ValueError(f"{next(iter(options))} applies only to a model given by name; this one is already loaded.")
 
     if is_transformer(model):
         name = model.name_or_path or type(model).__name__
-        if place is not None and (place.type != model.device.type or place.index not in (None, model.device.index)):
-            raise ValueError(f"The model is on {model.device} and stays there; move it yourself, or drop device=.")
-        place = model.device
+        home = _input_device(model)
+        if place is not None and (place.type != home.type or place.index not in (None, home.index)):
+            raise ValueError(f"The model is on {home} and stays there; move it yourself, or drop device=.")
+        place = home
         if tokenizer is None and (by_name or text) and model.name_or_path:
             tokenizer = _own_tokenizer(model, options)
     elif isinstance(model, transformers.PreTrainedModel):
@@ -56,7 +61,7 @@ def load_subject(
         place = place or next((weight.device for weight in weights), torch.device("cpu"))
     else:
         raise TypeError(f"model must be a name, a folder, a loaded model or a function, not {type(model).__name__}.")
-    return _with_tokenizer(model, name, place, tokenizer)
+    return _with_tokenizer(model, name, place, tokenizer, options)
 
 
 def _parse_device(device: Any) -> torch.device:
@@ -70,7 +75,7 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().split("\n")[0]
 
 
-def _load_model(name: str, device: torch.device | None, options: dict[str, Any]) -> Any:
+def _load_model(name: str, device: torch.device | None, images: bool, options: dict[str, Any]) -> Any:
     if device is not None and "device_map" in options:
         raise ValueError("device and device_map both say where the model goes; give one of them.")
     dtype = options.get("dtype", "auto")
@@ -79,12 +84,14 @@ def _load_model(name: str, device: torch.device | None, options: dict[str, Any])
     ):
         raise ValueError(f"dtype must be a torch dtype or a name such as 'bfloat16', not {dtype!r}.")
     device = device or _parse_device(default_device())
-    key = repr((name, device, sorted(options.items())))
+    if "quantization_config" in options:  # quantized weights cannot be moved once they are loaded
+        options = {"device_map": {"": device}} | options
+    key = repr((name, device, images, sorted(options.items())))
     if (model := _loaded.get(key)) is not None:
         return model
     try:
         config = transformers.AutoConfig.from_pretrained(name, **_source_options(options))
-        loader = kind_of_model(config).model_class(config)
+        loader = kind_of_model(config).model_class(config, images)
         with torch.random.fork_rng(devices=[]):  # building modules may draw random numbers
             model = loader.from_pretrained(name, use_safetensors=True, **(options | _source_options(options)))
     except (OSError, ValueError, ImportError) as error:
@@ -101,21 +108,32 @@ def _load_model(name: str, device: torch.device | None, options: dict[str, Any])
 
 def _source_options(options: dict[str, Any]) -> dict[str, Any]:
     # An explicit False, because the default asks on standard input.
-    return {"trust_remote_code": options.get("trust_remote_code", False), "revision": options.get("revision", "main")}
+    defaults = {"trust_remote_code": False, "revision": "main", "token": None}
+    return {name: options.get(name, default) for name, default in defaults.items()}
 
 
 def _own_tokenizer(model: Any, options: dict[str, Any]) -> Any:
-    loader = kind_of_model(model.config).reader_class()
-    try:
-        tokenizer = loader.from_pretrained(model.name_or_path, **_source_options(options))
-    except (OSError, ValueError, TypeError):
-        return None
-    # A folder without tokenizer files yields a tokenizer of special tokens alone.
-    inner = getattr(tokenizer, "tokenizer", tokenizer)
-    return tokenizer if len(inner) > len(inner.all_special_ids) + 1 else None
+    for loader in kind_of_model(model.config).reader_classes():
+        try:
+            tokenizer = loader.from_pretrained(model.name_or_path, **_source_options(options))
+        except (OSError, ValueError, TypeError, ImportError):
+            continue
+        # A folder without tokenizer files yields a tokenizer of special tokens alone.
+        inner = getattr(tokenizer, "tokenizer", tokenizer)
+        if isinstance(inner, transformers.PreTrainedTokenizerBase) and len(inner) > len(inner.all_special_ids) + 1:
+            return tokenizer
+    return None
 
 
-def _with_tokenizer(model: Any, name: str, device: torch.device, tokenizer: Any) -> Subject:
+def _input_device(model: Any) -> torch.device:
+    """Where inputs go. A weight that is offloaded lies on the meta device, and is fetched to where it is needed."""
+    if model.device.type != "meta":
+        return model.device
+    places = [place for place in getattr(model, "hf_device_map", {}).values() if place not in ("cpu", "disk")]
+    return torch.device(places[0] if places else "cpu")
+
+
+def _with_tokenizer(model: Any, name: str, device: torch.device, tokenizer: Any, options: dict[str, Any]) -> Subject:
     kind = kind_of_model(model.config if is_transformer(model) else None)
     if tokenizer is None:
         return Subject(model, name, device, kind, Vocabulary())
@@ -123,7 +141,9 @@ def _with_tokenizer(model: Any, name: str, device: torch.device, tokenizer: Any)
         return Subject(model, name, device, kind, WordList(tokenizer))
     if isinstance(tokenizer, str | os.PathLike):
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                tokenizer, trust_remote_code=False, token=options.get("token")
+            )
         except (OSError, ValueError) as error:
             raise ValueError(f"Could not load the tokenizer {tokenizer!r}: {_first_line(error)}") from error
     reader, tokenizer = tokenizer, getattr(tokenizer, "tokenizer", tokenizer)

@@ -58,7 +58,7 @@ def check_names(settings: Mapping[str, Any]) -> None:
     """Refuse a keyword that is no setting, and suggest the one that was probably meant."""
     known = _KNOWN | {*OWN, *CODE, *inputs.SETTINGS, *_REFUSED, "generation_config"}
     for name in settings.keys() - known:
-        if name in ("attention_mask", "decoder_input_ids", "input_ids"):
+        if name in ("attention_mask", "decoder_input_ids", "input_ids", "inputs_embeds", "pixel_values"):
             raise TypeError(f"{name} belongs in the prompt: pass a dict such as a tokenizer returns.")
         close = difflib.get_close_matches(name, sorted(known - {name} | set(LOAD_OPTIONS) - {name}), 1)
         raise TypeError(f"{name} is not a setting of a search." + (f" Did you mean {close[0]}?" if close else ""))

@@ -23,8 +23,9 @@ class Generated:
 def run_generate(session: Session, settings: Settings) -> Generated:
     """Call `generate`, seeded like the search, and leave the global random state as it was."""
     prepared, device = session.prepared, session.device
+    outer = prepared.model if session.subject.is_function else session.subject.model
     start, width = len(prepared.prompt.start), settings.num_beams
-    keywords = call_keywords(session.subject, prepared.model, prepared.prompt, settings)
+    keywords = call_keywords(session.subject, outer, prepared.prompt, settings)
     beams: list[set[tuple[int, ...]]] = []
 
     def watch(ids: Tensor, scores: Tensor) -> Tensor:
@@ -41,7 +42,7 @@ def run_generate(session: Session, settings: Settings) -> Generated:
         seeded = torch.Generator(device).manual_seed(settings.seed or 0).get_state()
         torch.set_rng_state(seeded) if on_cpu else torch.get_device_module(device).set_rng_state(seeded, device)
         with session.subject.kind.calling():
-            output = prepared.model.generate(**keywords)
+            output = outer.generate(**keywords)
 
     rows = output.sequences[:, start:].tolist()
     if width == 1:

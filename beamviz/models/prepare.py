@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 
+from beamviz.models.alterations import TRANSIENT, foreign_hooks, refuse_transient_adapters
 from beamviz.models.function import FunctionModel
+from beamviz.models.inputs.arrays import as_tensors
+from beamviz.models.model_inputs import first_row
 from beamviz.models.options import generate_keywords
 from beamviz.models.rules import Rule, name_processors
 from beamviz.models.subject import Subject
@@ -32,9 +35,11 @@ _ID_SETTINGS = (
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """What `generate` would start its loop with."""
+    """What `generate` would start its loop with. `model` is the one that the loop runs, inside any wrapper."""
 
     model: Any
+    device: torch.device
+    prepare_inputs: Callable[..., dict[str, Any]]
     prompt: Prompt
     processors: list[tuple[str, Rule]]
     criteria: list[tuple[End, Callable[..., Tensor]]]
@@ -52,11 +57,19 @@ class Prepared:
         return ends
 
 
-class _Captured(Exception):
-    """Carries the prepared search out of `generate`; Whisper would post-process anything that was returned."""
+class _Start(Exception):
+    """Carries the start of the loop out of `generate`; Whisper would post-process anything that was returned."""
+
+    def __init__(
+        self, model: Any, ids: Tensor, processors: Any, criteria: Any, config: Any, model_kwargs: dict[str, Any]
+    ) -> None:
+        self.model, self.ids, self.processors, self.criteria = model, ids, processors, criteria
+        self.config, self.model_kwargs = config, model_kwargs
+        self.prepare_inputs = model.prepare_inputs_for_generation  # PEFT swaps its own in, for this call only
+        self.hooks = foreign_hooks(model)
 
 
-def _capture(
+def _leave(
     model: Any,
     input_ids: Tensor,
     logits_processor: Any,
@@ -64,7 +77,20 @@ def _capture(
     generation_config: Any,
     **model_kwargs: Any,
 ) -> NoReturn:
-    raise _Captured(input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs)
+    raise _Start(model, input_ids, logits_processor, stopping_criteria, generation_config, model_kwargs)
+
+
+def _run_to_the_loop(subject: Subject, model: Any, keywords: dict[str, Any]) -> _Start:
+    refuse_transient_adapters(model)
+    hooks = len(foreign_hooks(model))
+    try:
+        with subject.kind.calling():
+            model.generate(custom_generate=_leave, **keywords)
+    except _Start as start:
+        if len(start.hooks) > hooks:
+            raise ValueError(f"{type(model).__name__} is not supported: {TRANSIENT}") from None
+        return start.with_traceback(None)
+    raise ValueError(f"{type(model).__name__}.generate ignores custom_generate, so it cannot be stepped.")
 
 
 def call_keywords(subject: Subject, model: Any, prompt: Prompt, settings: Settings) -> dict[str, Any]:
@@ -86,11 +112,7 @@ def call_keywords(subject: Subject, model: Any, prompt: Prompt, settings: Settin
         keywords["max_new_tokens"] = min(limit.value, (_context(model) or 2**31) - _start_length(prompt))
     if subject.is_function:
         keywords["use_cache"] = False
-    for name, array in prompt.inputs.items():
-        keywords[name] = torch.tensor(
-            array, dtype=model.dtype if array.dtype.kind == "f" else None, device=model.device
-        )
-    return keywords
+    return keywords | as_tensors(prompt.inputs, model.dtype, subject.device)
 
 
 def prepare(subject: Subject, prompt: Prompt, settings: Settings) -> Prepared:
@@ -102,13 +124,13 @@ def prepare(subject: Subject, prompt: Prompt, settings: Settings) -> Prepared:
     vocab_size = getattr(head, "out_features", None) or model.config.get_text_config(decoder=True).vocab_size
     _check_token_ids(settings, vocab_size)
     _check_lengths(model, prompt, settings)
-    try:
-        with subject.kind.calling():
-            model.generate(custom_generate=_capture, **call_keywords(subject, model, prompt, settings))
-    except _Captured as captured:
-        ids, processors, criteria, config, model_kwargs = captured.args
-    else:
-        raise ValueError(f"{type(model).__name__}.generate ignores custom_generate, so it cannot be stepped.")
+    keywords = call_keywords(subject, model, prompt, settings)
+    start = _run_to_the_loop(subject, model, keywords)
+    ids, config, criteria = start.ids, start.config, start.criteria
+    model_kwargs = first_row(start.model_kwargs, len(ids))
+    if model_kwargs is None:
+        alone = _run_to_the_loop(subject, model, keywords | {"num_beams": 1, "num_return_sequences": 1})
+        model_kwargs = first_row(alone.model_kwargs, 1) or {}
 
     asked = generate_keywords(settings)
     for name in ("num_beams", "do_sample"):
@@ -120,32 +142,18 @@ def prepare(subject: Subject, prompt: Prompt, settings: Settings) -> Prepared:
     eos = () if config.eos_token_id is None else tuple(np.ravel(config.eos_token_id).tolist())
     ends = [(_END_OF.get(type(criterion).__name__, End.STOPPING_CRITERIA), criterion) for criterion in criteria]
     return Prepared(
-        model=model,
+        model=start.model,
+        device=subject.device,
+        prepare_inputs=start.prepare_inputs,
         prompt=replace(prompt, start=tuple(ids[0].tolist())),
-        processors=name_processors(processors, settings),
+        processors=name_processors(start.processors, settings),
         criteria=sorted(ends, key=lambda pair: -pair[0]),
-        model_kwargs=_first_row(model_kwargs),
+        model_kwargs=model_kwargs,
         max_steps=(criteria.max_length or config.max_length) - ids.shape[1],
         eos=eos,
         pad=next(iter(eos), None) if config.pad_token_id is None else config.pad_token_id,
         vocab_size=vocab_size,
     )
-
-
-def _first_row(model_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Undo the copying per beam."""
-    single = {name: value for name, value in model_kwargs.items() if value is not None}
-    for name, value in single.items():
-        if isinstance(value, Tensor):
-            single[name] = value.narrow(batch_dim(name, value), 0, 1).clone()
-    if encoded := single.get("encoder_outputs"):
-        single["encoder_outputs"] = type(encoded)(last_hidden_state=encoded.last_hidden_state[:1].clone())
-    return single
-
-
-def batch_dim(name: str, value: Tensor) -> int:
-    """Where a model input has its rows; multi-axis position ids put the axis first."""
-    return int(name == "position_ids" and value.ndim == 3)
 
 
 def _check_token_ids(settings: Settings, size: int) -> None:
@@ -166,13 +174,19 @@ def _context(model: Any) -> int | None:
 
 
 def _start_length(prompt: Prompt) -> int:
-    return prompt.inputs.get("decoder_input_ids" if prompt.encoder_decoder else "input_ids", np.zeros((1, 1))).shape[1]
+    if prompt.encoder_decoder:
+        return prompt.inputs.get("decoder_input_ids", np.zeros((1, 1))).shape[1]
+    return _given_length(prompt)
+
+
+def _given_length(prompt: Prompt) -> int:
+    return next((prompt.inputs[name].shape[1] for name in ("inputs_embeds", "input_ids") if name in prompt.inputs), 0)
 
 
 def _check_lengths(model: Any, prompt: Prompt, settings: Settings) -> None:
     """Refuse a search that cannot fit, before the model does any work."""
     context, start = _context(model), _start_length(prompt)
-    given = prompt.inputs["input_ids"].shape[1] if "input_ids" in prompt.inputs else 0
+    given = _given_length(prompt)
     if context and given + (not prompt.encoder_decoder) > context:
         raise ValueError(f"The prompt has {given:,} tokens and the model's context holds {context:,}. Shorten it.")
     name = settings.limit

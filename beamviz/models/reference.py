@@ -1,106 +1,156 @@
-"""The reference path: the model's own cache, one row per beam, reordered at each step as `generate` does."""
+"""The reference path: the model's own cache and inputs, a row per beam, carried from step to step as in `generate`."""
 
 import copy
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from beamviz.models.compat import cache_in
-from beamviz.models.prepare import Prepared, batch_dim
+from beamviz.models.model_inputs import is_plain_text, tolerance
+from beamviz.models.prepare import Prepared
 from beamviz.models.runner import Request, head_input
 
 
 class ReferenceRunner:
-    """Runs any model that `generate` can.
+    """Runs any model that `generate` can. It uses three hooks that models override and that have no public twin."""
 
-    A lost cache is rebuilt token by token, which gives the very numbers that the search would have seen; one pass
-    rounds differently and can flip a near tie. With ``replay=False`` it is rebuilt in one pass all the same.
-    """
-
-    def __init__(self, prepared: Prepared, *, replay: bool = True) -> None:
-        self.model = prepared.model
+    def __init__(self, prepared: Prepared) -> None:
+        self.model, self._prepared = prepared.model, prepared
         self._prompt_length = len(prepared.prompt.start)
-        self._empty_cache = cache_in(prepared.model_kwargs)
-        self._inputs = {name: value for name, value in prepared.model_kwargs.items() if name not in self._empty_cache}
-        self._replay = replay
-        self._cache: dict[str, Any] = {}
-        self._held: list[int] = []  # the node in each row of the cache
-        self._encoded: Any = None
+        self._caches = bool(prepared.model_kwargs.get("use_cache"))
+        self._inputs: dict[str, Any] = {}  # what generate calls model_kwargs, with the cache
+        self._held: list[int] = []  # the node in each of their rows
+        self._left_in_modules: list[tuple[torch.nn.Module, str, Tensor]] = []
+
+    def follows(self, request: Request) -> bool:
+        """See `Runner`."""
+        return request.paths.shape[1] == 1 or not self._caches or self._parents(request) is not None
 
     def run(self, request: Request) -> Tensor:
         """See `Runner`."""
-        ids, paths = request.ids, request.paths
-        held, self._held = self._held, []  # until this call succeeds, the cache is not to be trusted
-        row_of = {key: row for row, key in enumerate(held)}
-        parents = [row_of.get(key) for key in paths[:, -2].tolist()] if paths.shape[1] > 1 else [None]
-        if len(held) == len(ids) and None not in parents:
+        ids, parents = request.ids, self._parents(request)
+        self._held = []  # until this call succeeds, the cache is not to be trusted
+        if parents is not None:
             self._reorder(parents, ids.device)
             logits = self._forward(ids)
+        elif ids.shape[1] > self._prompt_length and self._one_pass_agrees:
+            self._inputs = self._extended(ids)
+            logits = self._forward(ids, first=True)
         else:
-            self._cache = copy.deepcopy(self._empty_cache)
-            replays = self._replay and self._inputs.get("use_cache")
-            for end in range(self._prompt_length if replays else ids.shape[1], ids.shape[1] + 1):
-                logits = self._forward(ids[:, :end], first=not replays or end == self._prompt_length)
-        self._held = paths[:, -1].tolist() if self._cache else []
-        return torch.as_tensor(logits, device=ids.device)  # a model that spans devices answers on its last one
+            logits = self._token_by_token(ids, 1)[0]
+        self._held = request.paths[:, -1].tolist()
+        return logits
 
     def last_states(self, request: Request) -> Tensor:
         """See `Runner`."""
         return head_input(self.model, lambda: self.run(request))[:, -1]
 
     def logits_along(self, ids: Tensor, count: int) -> Tensor:
-        """The logits after each of the last `count` tokens of one sequence, without touching the cache."""
-        inputs = self._expanded(ids) | {"use_cache": False}
+        """See `Runner`."""
+        if ids.shape[1] > self._prompt_length and self._one_pass_agrees:
+            return self.in_one_pass(ids, count)
+        return torch.cat(ReferenceRunner(self._prepared)._token_by_token(ids, count))
+
+    def in_one_pass(self, ids: Tensor, count: int) -> Tensor:
+        """`logits_along` for a model that is known to be causal."""
+        inputs = self._extended(ids) | {"use_cache": False}
+        inputs = {name: value for name, value in inputs.items() if name not in cache_in(inputs)}
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = count
-        inputs = self.model.prepare_inputs_for_generation(ids, is_first_iteration=True, **inputs)
-        logits = torch.as_tensor(self.model(**inputs, return_dict=True).logits[0, -count:], device=ids.device)
-        if len(logits) == count:
-            return logits
-        # Some models, such as XLNet, predict only one position per pass.
-        ends = range(ids.shape[1] - count + 1, ids.shape[1] + 1)
-        return torch.cat([self.logits_along(ids[:, :end], 1) for end in ends])
+        inputs = self._prepared.prepare_inputs(ids, is_first_iteration=True, **inputs)
+        return torch.as_tensor(self.model(**inputs, return_dict=True).logits[0, -count:], device=ids.device).float()
 
-    def _reorder(self, rows: list[Any], device: torch.device) -> None:
-        ((name, cache),) = self._cache.items()
-        if len(rows) == 1:
+    @cached_property
+    def _one_pass_agrees(self) -> bool:
+        """Whether one pass gives what `generate` gets token by token. XLNet, for one, looks ahead."""
+        prepared = self._prepared
+        if not is_plain_text(self.model, prepared.model_kwargs):
+            return False
+        count = min(3, prepared.max_steps - 1)
+        tokens = [token % prepared.vocab_size for token in (7, 5, 9)[:count]]
+        ids = torch.tensor([[*prepared.prompt.start, *tokens]], device=prepared.device)
+        expected = torch.cat(ReferenceRunner(prepared)._token_by_token(ids, count + 1))
+        got = self.in_one_pass(ids, count + 1)
+        return got.shape == expected.shape and bool((got - expected).abs().max() <= tolerance(self.model, expected))
+
+    def _parents(self, request: Request) -> list[int] | None:
+        """For each prefix, the row that holds its parent; None if any has none."""
+        if request.paths.shape[1] == 1 or len(self._held) != len(request.ids):
+            return None
+        row_of = {key: row for row, key in enumerate(self._held)}
+        wanted = request.paths[:, -2].tolist()
+        if not row_of.keys() >= set(wanted):
+            return None
+        return [row if self._held[row] == key else row_of[key] for row, key in enumerate(wanted)]
+
+    def _token_by_token(self, ids: Tensor, count: int) -> list[Tensor]:
+        """Start again from the prompt; the logits after each of the last `count` tokens."""
+        self._inputs, found = self._expanded(len(ids)), []
+        for end in range(self._prompt_length, ids.shape[1] + 1):
+            found = [*found, self._forward(ids[:, :end], first=end == self._prompt_length)][-count:]
+        return found
+
+    def _reorder(self, rows: list[int], device: torch.device) -> None:
+        if rows == list(range(len(rows))):
             return
         order = torch.tensor(rows, device=device)
-        if hasattr(self.model, "_reorder_cache"):  # the hook that generate looks for; it has no public twin
-            self._cache = {name: self.model._reorder_cache(cache, order)}
-        elif hasattr(cache, "reorder_cache"):
-            cache.reorder_cache(order)
-        else:
-            raise ValueError(f"The cache of {type(self.model).__name__} cannot be reordered; pass use_cache=False.")
+        for name, cache in cache_in(self._inputs).items():
+            if hasattr(self.model, "_reorder_cache"):
+                self._inputs[name] = self.model._reorder_cache(cache, order)
+            elif hasattr(cache, "reorder_cache"):
+                cache.reorder_cache(order)
+            else:
+                raise ValueError(f"The cache of {type(self.model).__name__} cannot be reordered; pass use_cache=False.")
 
     def _forward(self, ids: Tensor, first: bool = False) -> Tensor:
-        inputs = self.model.prepare_inputs_for_generation(
-            ids,
-            next_sequence_length=None if first else 1,
-            is_first_iteration=first,
-            **self._expanded(ids),
-            **self._cache,
+        model, length = self.model, 1 if self._caches and not first else None
+        for module, name, state in () if first else self._left_in_modules:
+            setattr(module, name, state)
+        inputs = self._prepared.prepare_inputs(
+            ids, next_sequence_length=length, is_first_iteration=first, **self._inputs
         )
-        outputs = self.model(**inputs, return_dict=True)
-        self._cache = cache_in(outputs) if self._inputs.get("use_cache") else {}
-        return outputs.logits[:, -1].float()
+        outputs = model(**inputs, return_dict=True)
+        self._inputs = model._update_model_kwargs_for_generation(
+            outputs, self._inputs, is_encoder_decoder=model.config.is_encoder_decoder
+        )
+        if self._caches and not cache_in(outputs):  # RecurrentGemma keeps its state where any other call overwrites it
+            self._left_in_modules = [
+                (module, name, value)
+                for module in model.modules()
+                for name, value in vars(module).items()
+                if isinstance(value, Tensor)
+            ]
+        # A model that spans devices answers on its last one.
+        return torch.as_tensor(outputs.logits[:, -1].float(), device=ids.device)
 
-    def _expanded(self, ids: Tensor) -> dict[str, Any]:
-        """The prompt's masks and positions, extended to the length and copied to the rows of `ids`."""
-        rows, extra = len(ids), ids.shape[1] - self._prompt_length
-        mask = "decoder_attention_mask" if self.model.config.is_encoder_decoder else "attention_mask"
-        inputs = dict(self._inputs)
-        for name, value in inputs.items():
-            if not isinstance(value, Tensor):
-                continue
-            if name in (mask, "token_type_ids"):
-                value = torch.cat([value, value[:, -1:].expand(-1, extra)], -1)
-            elif name.endswith("position_ids"):
-                value = torch.cat([value, value[..., -1:] + torch.arange(1, extra + 1, device=value.device)], -1)
-            inputs[name] = value.repeat_interleave(rows, batch_dim(name, value))
-        if encoded := inputs.get("encoder_outputs"):
-            if self._encoded is None or len(self._encoded.last_hidden_state) != rows:
-                self._encoded = type(encoded)(last_hidden_state=encoded.last_hidden_state.repeat_interleave(rows, 0))
-            inputs["encoder_outputs"] = self._encoded
+    def _expanded(self, rows: int) -> dict[str, Any]:
+        """The prompt's inputs with an empty cache, copied to so many rows."""
+        prepared = self._prepared
+        inputs = {name: _own_copy(value) for name, value in prepared.model_kwargs.items()}
+        inputs |= copy.deepcopy(cache_in(prepared.model_kwargs))
+        start = torch.tensor([prepared.prompt.start], dtype=torch.int64, device=prepared.device)
+        return self.model._expand_inputs_for_generation(
+            input_ids=start, expand_size=rows, is_encoder_decoder=self.model.config.is_encoder_decoder, **inputs
+        )[1]
+
+    def _extended(self, ids: Tensor) -> dict[str, Any]:
+        """The inputs of a plain text prompt, for all the rows and tokens of `ids` at once."""
+        inputs, extra = self._expanded(len(ids)), ids.shape[1] - self._prompt_length
+        side = "decoder_" if self.model.config.is_encoder_decoder else ""
+        if (mask := inputs.get(f"{side}attention_mask")) is not None:
+            inputs[f"{side}attention_mask"] = torch.cat([mask, mask.new_ones((len(mask), extra))], -1)
+        if (types := inputs.get("token_type_ids")) is not None:
+            inputs["token_type_ids"] = torch.cat([types, types[:, -1:].expand(-1, extra)], -1)
+        if (positions := inputs.get(f"{side}position_ids")) is not None:
+            following = positions[..., -1:] + torch.arange(1, extra + 1, device=positions.device)
+            inputs[f"{side}position_ids"] = torch.cat([positions, following], -1)
         return inputs
+
+
+def _own_copy(value: Any) -> Any:
+    """Expanding writes into encoders' outputs, so those are copied; their tensors are shared."""
+    if type(value) is dict:
+        return {name: _own_copy(item) for name, item in value.items()}
+    return copy.copy(value) if isinstance(value, dict) else value

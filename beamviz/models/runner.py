@@ -23,12 +23,20 @@ class Runner(Protocol):
     be found through `Request.paths`, and be rebuilt from `Request.ids` when it is not there.
     """
 
+    def follows(self, request: Request) -> bool:
+        """False if `run` gives `generate`'s own numbers only after the earlier steps have been run again, in order."""
+        ...
+
     def run(self, request: Request) -> Tensor:
         """``[n, vocab]``: the logits after each prefix."""
         ...
 
     def last_states(self, request: Request) -> Tensor:
         """``[n, hidden]``: what the output layer sees after each prefix. The prefixes must be distinct."""
+        ...
+
+    def logits_along(self, ids: Tensor, count: int) -> Tensor:
+        """``[count, vocab]``: the logits after each of the last `count` tokens of one row. The cache is left alone."""
         ...
 
 

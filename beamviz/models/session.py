@@ -33,14 +33,15 @@ class Session:
     def ids(self, tokens: np.ndarray | Sequence[Sequence[int]]) -> Tensor:
         """Rows of generated tokens with the prompt before them, on the device."""
         rows = np.asarray(tokens, np.int64)
-        start = np.broadcast_to(np.array(self.prepared.prompt.start), (len(rows), len(self.prepared.prompt.start)))
+        start = np.broadcast_to(
+            np.array(self.prepared.prompt.start, np.int64), (len(rows), len(self.prepared.prompt.start))
+        )
         return torch.tensor(np.concatenate([start, rows], 1), device=self.device)
 
     def logits_along(self, tokens: Sequence[int], count: int) -> Tensor:
-        """``[count, vocab]``: the logits after each of the `count` longest prefixes of `tokens`, in one pass."""
-        scorer = self.prepared.model if self.subject.is_function else ReferenceRunner(self.prepared)
+        """``[count, vocab]``: the logits after each of the `count` longest prefixes of `tokens`."""
         with torch.no_grad():
-            return scorer.logits_along(self.ids([tokens]), count)
+            return self.runner.logits_along(self.ids([tokens]), count)
 
 
 def open_session(subject: Subject, prompt: Prompt, settings: Settings, parent: Session | None = None) -> Session:
@@ -63,6 +64,6 @@ def _choose_runner(subject: Subject, prepared: Prepared, settings: Settings) -> 
     try:
         runner = shared_prefix_runner(prepared, settings.fast)
     except Unsuited as objection:
-        return ReferenceRunner(prepared, replay=settings.strategy != "exact"), "reference", str(objection)
+        return ReferenceRunner(prepared), "reference", str(objection)
     family = prepared.model.config.model_type
     return runner, "shared_prefix", f"the {family} architecture suits it, and its first-use check agreed"

@@ -192,11 +192,10 @@ def _read_setup(branch: dict[str, Any]) -> tuple[Settings, Execution, Shape]:
 
 def _read_branch(branch: dict[str, Any], record: Record, earlier: list[Record]) -> Record:
     record.name, record.position, record.fork_at = str(branch["name"]), int(branch["position"]), int(branch["fork_at"])
-    if branch["parent"] is not None:
-        record.parent = earlier[branch["parent"]]
-        record.steps = record.parent.steps[: record.fork_at]
-    _require(len(record.steps) == record.fork_at, "a fork starts past its parent's last step")
     record.steering = Steering(tuple(branch["steering"]["force"]), tuple(map(tuple, branch["steering"]["bans"])))
+    if branch["parent"] is not None:
+        record.attach(earlier[branch["parent"]], record.fork_at)
+    _require(len(record.steps) == record.fork_at, "a fork starts past its parent's last step")
     record.notices = tuple(map(str, branch["notices"]))
     record.twins = {int(key): int(twin) for key, twin in branch["twins"]}
     record.explanations = [

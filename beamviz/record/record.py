@@ -18,9 +18,9 @@ from beamviz.store.tree import PrefixTree
 class Prompt:
     """What the model was given.
 
-    `kind` is ``text``, ``chat``, ``ids`` or ``audio``. `start` holds the tokens that generated text follows: the prompt
-    itself, or a decoder's first tokens. `inputs` are the arrays for `generate`. `messages` is a chat as given, and
-    `audio` a WAV file of the clip.
+    `kind` is ``text``, ``chat``, ``ids``, ``audio`` or ``image``. `start` holds the tokens that generated text follows:
+    the prompt itself, or a decoder's first tokens. `inputs` are the arrays for `generate`. `messages` is a chat as
+    given, and `audio` a WAV file of the clip.
     """
 
     kind: str
@@ -30,6 +30,11 @@ class Prompt:
     encoder_decoder: bool
     messages: list[dict] | None = None
     audio: bytes | None = None
+
+    @property
+    def is_all_text(self) -> bool:
+        """Whether typing another text could stand in for this prompt, with nothing lost."""
+        return self.kind != "image" and self.inputs.keys() <= {"input_ids", "attention_mask", "token_type_ids"}
 
     @property
     def identity(self) -> list[int]:
@@ -107,6 +112,8 @@ class Record:
     name: str = "original"
     parent: "Record | None" = None
     fork_at: int = 0
+    #: The step since which the settings and steering have been as they are; None if no fork ever changed them.
+    changed_at: int | None = None
     steering: Steering = field(default_factory=Steering)
     explanations: list[Explanation] = field(default_factory=list)
     #: For each beam marked as a look-alike, the better beam that it resembles.
@@ -116,6 +123,14 @@ class Record:
     def complete(self) -> bool:
         """Whether the last step is on record, wherever the cursor is."""
         return bool(self.steps) and self.steps[-1].stop_reason is not None
+
+    def attach(self, parent: "Record", fork_at: int) -> None:
+        """Make this a fork of `parent`, once its own settings and steering are set."""
+        self.parent, self.fork_at, self.steps = parent, fork_at, parent.steps[:fork_at]
+        if self.steering != parent.steering or not self.settings.same_as(parent.settings):
+            self.changed_at = fork_at
+        else:
+            self.changed_at = None if parent.changed_at is None else min(parent.changed_at, fork_at)
 
     def settings_at(self, number: int) -> Settings:
         """The settings under which step `number` was taken."""

@@ -124,6 +124,10 @@ class Settings(Mapping[str, Setting]):
         """How many results the user asked for."""
         return self.chosen().get("num_return_sequences")
 
+    def same_as(self, other: "Settings") -> bool:
+        """Whether the values are equal, wherever they came from."""
+        return self is other or all(self.value(name) == other.value(name) for name in {*self, *other})
+
     def chosen(self) -> dict[str, Any]:
         """What the user asked for, as opposed to what was inherited."""
         return {name: s.value for name, s in self.items() if s.origin in ("caller", "generation_config")}

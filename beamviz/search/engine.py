@@ -18,7 +18,7 @@ from beamviz.record.entries import Frontier, final_score, is_real, no_entries
 from beamviz.record.record import Record, Steering
 from beamviz.record.settings import Settings
 from beamviz.record.step import Step
-from beamviz.search.randomness import NO_STATE
+from beamviz.search.history import step_due
 from beamviz.search.stepper import Due, Stepper
 from beamviz.store.tree import PrefixTree
 
@@ -36,7 +36,8 @@ _SHAPE = (
 class Engine:
     """A branch. All branches of one search share a lock, as they share a tree and perhaps a cache."""
 
-    _due: Due
+    #: The step that `request` last asked for.
+    due: Due
 
     def __init__(self, record: Record, session: Session | None, parent: "Engine | None" = None) -> None:
         self.record, self.parent = record, parent
@@ -74,7 +75,7 @@ class Engine:
     def with_notices(self) -> "Engine":
         """Put on record what the user should know before the first step."""
         record, session = self.record, self.stepper.session
-        found = notices(record.settings)
+        found = notices(record.settings) + session.subject.kind.notices(record.prompt, record.settings)
         if session.prepared.model.training:
             found.append("The model is in training mode, so dropout makes every run differ; call model.eval().")
         if record.settings.fast and record.execution.path == "reference":
@@ -108,14 +109,24 @@ class Engine:
         return self
 
     def request(self) -> Request:
-        """The prefixes whose logits the search needs next. Hand them to `commit`."""
-        self._due = self._step_due(len(self.record.steps))
-        return self._due.request
+        """The prefixes whose logits the search needs next. Hand them to `commit`.
+
+        A cache or a processor that has not followed the steps so far is first taken through them again, so the
+        request may be for a step that is on record.
+        """
+        stepper, taken = self.stepper, len(self.record.steps)
+        self.due = step_due(self, taken if stepper.replayed is None else stepper.replayed)
+        if not stepper.is_ready_for(self.due):
+            stepper.restart()
+            self.due = step_due(self, 0)
+        return self.due.request
 
     def commit(self, logits: Tensor) -> None:
         """Take the step that `request` asked for."""
-        # Appending is the only write to the steps, so an interrupt leaves the last whole one.
-        self.record.steps.append(self.stepper.commit(self._due, logits))
+        if self.due.taken < len(self.record.steps):
+            self.stepper.rehearse(self.due, logits)
+        else:  # appending is the only write to the steps, so an interrupt leaves the last whole one
+            self.record.steps.append(self.stepper.commit(self.due, logits))
 
     def branch_at(self, number: int) -> "Engine":
         """The branch whose settings governed step `number`."""
@@ -125,17 +136,17 @@ class Engine:
         return branch
 
     def frontier(self, position: int) -> Frontier:
-        """The frontier that the step after `position` extends. At a fork, it is fitted to the new settings."""
+        """The frontier that the step after `position` extends, fitted to the settings if they changed there."""
         record, stepper = self.record, self.stepper
         frontier = record.frontier(position)
-        if position and position != record.fork_at:
+        if position and position != record.changed_at:
             return frontier
         if position and record.settings_at(position).length_penalty != stepper.plan.length_penalty:
             pool = frontier.pool.copy()
             real = is_real(pool) & (pool["end"] > 0)
             pool["final"][real] = final_score(pool["score"][real], pool["depth"][real], stepper.plan.length_penalty)
             frontier = Frontier(frontier.rows, pool)
-        if position and not self._reshapes():
+        if position and not self._reshapes(position):
             return frontier
         live, finished = frontier.live, frontier.finished
         if len(record.steering.force) > position:
@@ -154,15 +165,13 @@ class Engine:
             record,
             settings=settings,
             execution=session.execution,
-            steps=record.steps[:position],
             position=position,
             name=name,
-            parent=record,
-            fork_at=position,
             steering=steering,
             explanations=[],
             twins={},
         )
+        fork.attach(record, position)
         return Engine(fork, session, self).with_notices()
 
     def baseline(self) -> "Engine":
@@ -186,28 +195,19 @@ class Engine:
             {name: old[name] if name in kept and old.value(name) is not None else new[name] for name in new}
         )
 
-    def _reshapes(self) -> bool:
-        record = self.record
-        if self.parent is None:
-            return False
-        before = self.parent.branch_at(record.fork_at).record
+    def _reshapes(self, position: int) -> bool:
+        record, before = self.record, self.branch_at(position).record
         changed = any(record.settings.value(name) != before.settings.value(name) for name in _SHAPE)
-        return changed or (
-            record.steering.force != before.steering.force and len(record.steering.force) > record.fork_at
-        )
+        return changed or (record.steering.force != before.steering.force and len(record.steering.force) > position)
+
+    def catch_up(self) -> Tensor:
+        """Answer requests until one is for a new step, and return its logits."""
+        while True:
+            logits = self.stepper.session.runner.run(self.request())
+            if self.due.taken == len(self.record.steps):
+                return logits
+            self.commit(logits)
 
     @torch.no_grad()
     def _extend(self) -> None:
-        request = self.request()
-        self.commit(self.stepper.session.runner.run(request))
-
-    def _step_due(self, taken: int) -> Due:
-        record, baseline = self.record, no_entries()
-        if self.stepper.traits.needs_baseline:
-            beam = self.baseline().record
-            baseline = beam.frontier(len(beam.steps)).finished[:1]
-        state = record.steps[taken - 1].random_state if taken else NO_STATE
-        if taken == record.fork_at and record.settings.seed != record.settings_at(taken).seed:
-            state = NO_STATE
-        frontier = self.frontier(taken)
-        return Due(*self.stepper.request(frontier.rows["key"]), frontier, record.steps, state, baseline)
+        self.commit(self.catch_up())

@@ -60,9 +60,8 @@ def _probe(session: Session, path: Any) -> torch.Tensor:
 def _check_model(archive: Archive, subject: Subject) -> None:
     record, saved = archive.records[0], archive.fingerprint
     wrong = f"This search was made with {record.execution.model}, and {subject.name} is not the same model"
-    if subject.encoder_decoder != record.prompt.encoder_decoder or not isinstance(
-        subject.kind, type(kind_of_prompt(record.prompt))
-    ):
+    listened = kind_of_prompt(record.prompt).listens
+    if subject.encoder_decoder != record.prompt.encoder_decoder or subject.kind.listens != listened:
         raise ValueError(f"{wrong}: it is of another kind.")
     plain = {name: record.settings.value(name) for name in _SHAPE_THE_INPUT if name in record.settings.chosen()}
     settings = resolve(subject, plain | {"num_beams": 1, "do_sample": False, "max_new_tokens": 1, "fast": False})

@@ -50,11 +50,13 @@ class Scorer:
     @torch.no_grad()
     def step_again(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows that a step extended, what each had written, and ``[rows, vocab]`` sums of all continuations."""
-        branch = self._engine.branch_at(number)
-        rows, stepper = branch.frontier(number - 1).rows, branch.stepper
-        request, written = stepper.request(rows["key"])
-        scored = stepper.rules.apply(request.ids, stepper.session.runner.run(request))
-        return rows, written, scored.scores.cpu().numpy() + rows["score"][:, None]
+        engine = self._engine.branch_at(number)
+        again = engine.branch(number - 1, {}, engine.record.steering, "again")
+        logits = again.catch_up()
+        due = again.due
+        assert due.frontier is not None
+        rows, scored = due.frontier.rows, again.stepper.rules.apply(due.request.ids, logits)
+        return rows, due.tokens, scored.scores.cpu().numpy() + rows["score"][:, None]
 
     def next_tokens(self, key: int) -> list[NextToken]:
         """The likeliest tokens after a node that the search did not extend."""

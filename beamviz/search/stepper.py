@@ -24,11 +24,15 @@ from beamviz.strategies.choice import choose, traits_of
 
 @dataclass(frozen=True)
 class Due:
-    """A step that waits for its logits, with what it takes from the steps before it."""
+    """A step that waits for its logits, with what it takes from the `taken` steps before it.
+
+    It has no `frontier` if its rows only lead up to a fork.
+    """
 
     request: Request
     tokens: np.ndarray
-    frontier: Frontier
+    taken: int
+    frontier: Frontier | None
     steps: Sequence[Step]
     random_state: np.ndarray
     baseline: np.ndarray
@@ -64,6 +68,19 @@ class Stepper:
         self.recorder = Recorder(record.tree, self.plan, self.rules, self.traits.rule, session.execution.dtype)
         self._randomness = Randomness(settings.seed, session.device)
         self._trail = Trail(record.tree)
+        self.replayed: int | None = None  # while steps are gone through again, how many have been
+
+    def is_ready_for(self, due: Due) -> bool:
+        """Whether a step can be taken now, without going through the earlier ones again."""
+        return not self.traits.shape.by_depth or self.session.runner.follows(due.request)
+
+    def restart(self) -> None:
+        """Get ready for the first step."""
+        self.replayed = 0
+
+    def rehearse(self, due: Due, logits: Tensor) -> None:
+        """Go through a step that is on record."""
+        self.replayed = due.taken + 1
 
     def request(self, keys: np.ndarray) -> tuple[Request, np.ndarray]:
         """The request for nodes of one depth, and the tokens that each has written."""
@@ -72,6 +89,7 @@ class Stepper:
 
     def commit(self, due: Due, logits: Tensor) -> Step:
         """Apply the rules, let the strategy choose, and write the step down."""
+        self.replayed = None
         scored = self.rules.apply(due.request.ids, logits)
         turn, seen = self._select(self._turn(due, scored), scored)
         if np.isnan(seen.picks.score).any() or (seen.picks.score == np.inf).any():
@@ -85,6 +103,7 @@ class Stepper:
 
     def _turn(self, due: Due, scored: Scored) -> Turn:
         ids = due.request.ids
+        assert due.frontier is not None
         return Turn(
             frontier=due.frontier,
             steps=due.steps,

@@ -128,9 +128,11 @@ class Form:
             values["max_new_tokens"] = engine.stepper.plan.max_steps
         for name, value in values.items():
             self.fields[name].value, self.fields[name].disabled = value, not engine.has_model
-        self.prompt.value = str(prompt.messages[-1]["content"]) if prompt.messages else prompt.text
+        self.prompt.value = (
+            str(prompt.messages[-1]["content"]) if prompt.kind == "chat" and prompt.messages else prompt.text
+        )
         self.prompt.rows = min(3, 1 + len(self.prompt.value) // 100)
-        self.prompt.disabled = prompt.kind == "audio" or not engine.has_model
+        self.prompt.disabled = not prompt.is_all_text or not engine.has_model
         self._filled = values | {"prompt": self.prompt.value}
         self._table.value = settings_table(record)
 

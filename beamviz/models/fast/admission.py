@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from beamviz.models.alterations import foreign_hooks
 from beamviz.models.compat import cache_in
 from beamviz.models.fast.kernels import allowed_kernels
 from beamviz.models.fast.runner import SharedPrefixRunner
 from beamviz.models.fast.shadow import FAMILIES, Shadow
+from beamviz.models.model_inputs import rope_changes_with_length, tolerance
 from beamviz.models.prepare import Prepared
 from beamviz.models.runner import Request
 
@@ -42,19 +44,18 @@ def shared_prefix_runner(prepared: Prepared, fast: bool | None) -> SharedPrefixR
         raise Unsuited(objection)
     if model.dtype != torch.float32 and not fast:
         raise Unsuited("outside float32, rounding alone can change the beams; fast=True opts in")
-    encoded = prepared.model_kwargs.get("encoder_outputs")
     structure, check = _structure(model), _checked.get(model)
     if check is None or check.structure != structure or (check.shadow and not check.shadow.tuner.is_current()):
         del check  # so that the old packed weights are freed before new ones are made
         _checked.pop(model, None)
         try:
-            check = _Check(structure, _checked_shadow(model, encoded, prepared.vocab_size))
+            check = _Check(structure, _checked_shadow(prepared))
         except Unsuited as failure:
             check = _Check(structure, None, str(failure))
         _checked[model] = check
     if check.shadow is None:
         raise Unsuited(check.failure)
-    return SharedPrefixRunner(check.shadow, len(prepared.prompt.start), encoded)
+    return SharedPrefixRunner(check.shadow, len(prepared.prompt.start), prepared)
 
 
 def _config_objection(model: Any) -> str | None:
@@ -64,7 +65,7 @@ def _config_objection(model: Any) -> str | None:
         return f"the {config.model_type} architecture is not known to suit a shared cache"
     if getattr(config, "sliding_window", None) or set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
         return "the model has a sliding window"
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+    if rope_changes_with_length(config):
         return "the model's position encoding changes with the length"
     if getattr(config, "quantization_config", None):
         return "the model is quantized"
@@ -81,7 +82,11 @@ def _input_objection(prepared: Prepared) -> str | None:
         return f"the prompt comes with {', '.join(sorted(extra))}"
     if "attention_mask" in inputs and not inputs["attention_mask"].all():
         return "the prompt is padded"
-    if torch.is_autocast_enabled(prepared.model.device.type):
+    if "position_ids" in prepared.prompt.inputs:
+        return "the prompt comes with position_ids"
+    if getattr(prepared.prepare_inputs, "__self__", None) is not prepared.model:
+        return "an adapter adds to the model's inputs"
+    if torch.is_autocast_enabled(prepared.device.type):
         return "autocast is on"
     return None
 
@@ -92,10 +97,8 @@ def _module_objection(model: Any) -> str | None:
     for module in model.modules():
         if not type(module).__module__.startswith(("torch.nn.modules", "transformers.")) or "forward" in vars(module):
             return f"the model holds code of its own, in {type(module).__name__}"
-        # torch has no public way to list hooks. A user's hook expects one row per beam.
-        hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        if any(not (getattr(hook, "__module__", None) or "").startswith("transformers.") for hook in hooks):
-            return f"the model has a forward hook, on {type(module).__name__}"
+    if hooks := foreign_hooks(model):  # a user's hook expects one row per beam
+        return f"the model has a forward hook, on {type(hooks[0][0]).__name__}"
     return None
 
 
@@ -105,13 +108,14 @@ def _structure(model: Any) -> Any:
     return [id(module) for module in model.modules()], tensors, repr(vars(model.config)), allowed_kernels()
 
 
-def _checked_shadow(model: Any, encoded: Any, vocab_size: int) -> Shadow:
+def _checked_shadow(prepared: Prepared) -> Shadow:
     """Build the shadow, and compare it with the model on a small tree whose branches cross between rows."""
-    ids = torch.tensor([[3, 7, 5, 9], [3, 7, 8, 4], [3, 7, 5, 6]], device=model.device) % vocab_size
+    model, encoded = prepared.model, prepared.model_kwargs.get("encoder_outputs")
+    ids = torch.tensor([[3, 7, 5, 9], [3, 7, 8, 4], [3, 7, 5, 6]], device=model.device) % prepared.vocab_size
     paths = np.array([[1, 2, 4], [1, 3, 5], [1, 2, 6]])
     try:
         shadow = Shadow(model)
-        runner = SharedPrefixRunner(shadow, 2, encoded)
+        runner = SharedPrefixRunner(shadow, 2, prepared)
         runner.run(Request(ids[:, :3], paths[:, :2]))
         got = runner.run(Request(ids, paths)).float().log_softmax(-1)
     except torch.OutOfMemoryError:
@@ -124,7 +128,6 @@ def _checked_shadow(model: Any, encoded: Any, vocab_size: int) -> Shadow:
     with torch.no_grad():
         expected = model(**inputs, use_cache=False, return_dict=True).logits[:, -1].float()
     gap = float((got - expected.log_softmax(-1)).abs().max())
-    tolerance = max(1e-4, 16 * torch.finfo(model.dtype).eps) * max(1.0, float(expected.abs().max()))
-    if not gap <= tolerance:
+    if not gap <= tolerance(model, expected):
         raise Unsuited(f"its first-use check differed from the reference path by {gap:.2g}")
     return shadow

@@ -1,7 +1,5 @@
 """Run the beams' new tokens as one sequence, each seeing only its own ancestors (Chan et al., 2025)."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +7,8 @@ from transformers import DynamicCache, EncoderDecoderCache
 
 from beamviz.models.fast.cache import TreeCache
 from beamviz.models.fast.shadow import Shadow
+from beamviz.models.prepare import Prepared
+from beamviz.models.reference import ReferenceRunner
 from beamviz.models.runner import Request, head_input
 
 _NODES_PER_PASS = 512  # bounds the mask when a whole tree is rebuilt
@@ -17,11 +17,20 @@ _NODES_PER_PASS = 512  # bounds the mask when a whole tree is rebuilt
 class SharedPrefixRunner:
     """Runs each node once, the prompt included, and keeps one copy of the encoder's keys and values."""
 
-    def __init__(self, shadow: Shadow, prompt_length: int, encoded: Any) -> None:
+    def __init__(self, shadow: Shadow, prompt_length: int, prepared: Prepared) -> None:
         self.model = shadow.model
         self.cache: TreeCache | None = None
-        self._shadow, self._prompt_length, self._encoded = shadow, prompt_length, encoded
+        self._shadow, self._prompt_length, self._encoded = (
+            shadow,
+            prompt_length,
+            prepared.model_kwargs.get("encoder_outputs"),
+        )
+        self._reference = ReferenceRunner(prepared)
         self._dtype = shadow.model.dtype
+
+    def follows(self, request: Request) -> bool:
+        """See `Runner`."""
+        return True
 
     def run(self, request: Request) -> Tensor:
         """See `Runner`."""
@@ -37,6 +46,10 @@ class SharedPrefixRunner:
     def last_states(self, request: Request) -> Tensor:
         """See `Runner`."""
         return head_input(self.model, lambda: self.run(request))[0, -len(request.ids) :]
+
+    def logits_along(self, ids: Tensor, count: int) -> Tensor:
+        """See `Runner`."""
+        return self._reference.in_one_pass(ids, count)
 
     def _prefill(self, ids: Tensor, paths: np.ndarray) -> TreeCache:
         length = self._prompt_length

@@ -2,22 +2,28 @@
 
 from typing import Any
 
+from transformers.models.auto import modeling_auto
+
+from beamviz.models.inputs.image import Image, has_images
 from beamviz.models.inputs.speech import Speech
 from beamviz.models.inputs.text import Source, Text, is_text
 from beamviz.record.record import Prompt
 
-__all__ = ["SETTINGS", "Source", "Text", "is_text", "kind_of_model", "kind_of_prompt"]
+__all__ = ["SETTINGS", "Source", "Text", "has_images", "is_text", "kind_of_model", "kind_of_prompt"]
 
-_TEXT, _SPEECH = Text(), Speech()
+_TEXT, _SPEECH, _IMAGE = Text(), Speech(), Image()
 #: The settings that only some kinds take.
 SETTINGS = _SPEECH.settings
 
 
 def kind_of_model(config: Any) -> Text:
     """The kind of input that a model with this config takes. A plain function has None for a config."""
-    return _SPEECH if getattr(config, "model_type", None) == "whisper" else _TEXT
+    family = getattr(config, "model_type", None)
+    if family == "whisper":
+        return _SPEECH
+    return _IMAGE if family in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES else _TEXT
 
 
 def kind_of_prompt(prompt: Prompt) -> Text:
     """The kind of a prompt on record."""
-    return _SPEECH if prompt.kind == "audio" else _TEXT
+    return {"audio": _SPEECH, "image": _IMAGE}.get(prompt.kind, _TEXT)

@@ -1,32 +1,52 @@
-"""A prompt's inputs as the arrays that the record keeps."""
+"""A prompt's inputs as the arrays that the record keeps, and back."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-INPUTS = ("input_ids", "attention_mask", "token_type_ids", "decoder_input_ids", "input_features")
-BATCH = "A search takes one prompt, not a batch of {}. Run one search for each, or use beamviz.audit."
+BATCH = "A search takes one prompt, not a batch of {}. Run one search for each, or use beamviz.capture."
+#: Input -> the axes of one row. Inputs that are not listed, such as image patches, are kept as they come.
+_AXES = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids", "decoder_input_ids"), 1)
+_AXES |= {"decoder_attention_mask": 1, "input_features": 2, "inputs_embeds": 2}
+_FLOATS = ("input_features", "inputs_embeds")
 
 
 def read_arrays(given: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Copies of a tokenizer's or processor's output, each with one row."""
-    arrays = {}
-    for name, value in given.items():
-        if name not in INPUTS:
-            raise ValueError(f"The prompt holds {name}, which is not supported; it may hold {', '.join(INPUTS)}.")
-        if isinstance(value, torch.Tensor):
-            value = (value.float() if value.is_floating_point() else value).detach().cpu().numpy()
-        try:
-            array = np.array(value)
-        except ValueError as error:  # rows of unequal length
-            raise ValueError(BATCH.format(len(value))) from error
-        features = name == "input_features"
-        if array.ndim == 0 or (array.size and array.dtype.kind not in ("f" if features else "iub")):
-            raise TypeError(f"The prompt must be text, chat messages or whole-number token ids, not {value!r:.60}.")
-        array = array[None] if array.ndim == 1 + features else array
-        if array.ndim != 2 + features or len(array) != 1:
-            raise ValueError(BATCH.format(len(array)))
-        arrays[name] = array.astype(np.float32 if features else np.int64)
-    return arrays
+    """Copies of a tokenizer's or processor's output for one prompt."""
+    return {name: _read(name, value) for name, value in given.items() if value is not None}
+
+
+def as_tensors(inputs: Mapping[str, Any], dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+    """Arrays, lists or tensors as a model of this dtype and device takes them."""
+    tensors = {}
+    for name, value in inputs.items():
+        if value is not None:
+            tensor = value.detach() if isinstance(value, Tensor) else torch.tensor(np.array(value), device=device)
+            tensor = tensor[None] if tensor.ndim == _AXES.get(name) else tensor
+            tensors[name] = tensor.to(device, dtype if tensor.is_floating_point() else None)
+    return tensors
+
+
+def _read(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, Tensor):
+        narrow = value.is_floating_point() and value.dtype != torch.float64
+        value = (value.float() if narrow else value).detach().cpu().numpy()
+    try:
+        array = np.array(value)
+    except ValueError as error:  # rows of unequal length
+        raise ValueError(BATCH.format(len(value))) from error
+    if name not in _AXES:
+        if array.ndim == 0 or array.dtype.kind not in "fiub":
+            raise TypeError(f"The prompt holds {name}, which is no array of numbers but {value!r:.60}.")
+        return array
+    if array.ndim == 0 or (array.size and array.dtype.kind not in ("f" if name in _FLOATS else "iub")):
+        raise TypeError(f"The prompt must be text, chat messages or whole-number token ids, not {value!r:.60}.")
+    array = array[None] if array.ndim == _AXES[name] else array
+    if array.ndim != 1 + _AXES[name] or len(array) != 1:
+        raise ValueError(BATCH.format(len(array)))
+    return (
+        array.astype(np.float32) if name == "input_features" else array if name in _FLOATS else array.astype(np.int64)
+    )

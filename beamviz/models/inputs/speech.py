@@ -33,11 +33,11 @@ class Speech(Text):
     n_best = False  # it returns the best text n times
     listens = True
 
-    def model_class(self, config: Any) -> Any:
+    def model_class(self, config: Any, images: bool) -> Any:
         return transformers.AutoModelForSpeechSeq2Seq
 
-    def reader_class(self) -> Any:
-        return transformers.AutoProcessor
+    def reader_classes(self) -> list[Any]:
+        return [transformers.AutoProcessor]
 
     def processor(self, model: Any, reader: Any) -> Any:
         extractor = getattr(reader, "feature_extractor", None)

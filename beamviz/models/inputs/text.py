@@ -1,5 +1,6 @@
 """Text, chat messages and token ids: the input of most models, and the base of the other kinds."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from beamviz.record.record import Prompt
 from beamviz.record.settings import Settings
 from beamviz.record.step import Hypothesis
 from beamviz.record.vocabulary import Vocabulary
+
+_NO_MEDIA = "it needs an image-text model, with its processor as tokenizer=."
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +36,21 @@ def is_text(prompt: Any) -> bool:
     return prompt is None or isinstance(prompt, str)
 
 
+def is_chat(prompt: Any) -> bool:
+    """Whether a prompt is a list of messages."""
+    return isinstance(prompt, list | tuple) and bool(prompt) and all(isinstance(item, Mapping) for item in prompt)
+
+
+def media_in(prompt: Any) -> list[str]:
+    """The types of the parts of chat messages that are not text."""
+    messages = prompt if is_chat(prompt) else []
+    contents = [message["content"] for message in messages if isinstance(message.get("content"), list | tuple)]
+    types = [
+        part.get("type", min(part, default="text")) for parts in contents for part in parts if isinstance(part, Mapping)
+    ]
+    return [kind for kind in types if kind != "text"]
+
+
 class Text:
     """How a model that takes text is loaded, prompted and called."""
 
@@ -43,8 +61,8 @@ class Text:
     #: Whether an audit's sources are clips.
     listens = False
 
-    def model_class(self, config: Any) -> Any:
-        """What loads a model of this config by name."""
+    def model_class(self, config: Any, images: bool) -> Any:
+        """What loads a model of this config by name. `images` says that it will be given some."""
         if config.is_encoder_decoder:
             return transformers.AutoModelForSeq2SeqLM
         masked = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(config.model_type)
@@ -52,9 +70,9 @@ class Text:
             raise ValueError(f"it is a {config.model_type} encoder, which does not generate text.")
         return transformers.AutoModelForCausalLM
 
-    def reader_class(self) -> Any:
-        """What loads the model's tokenizer or processor."""
-        return transformers.AutoTokenizer
+    def reader_classes(self) -> list[Any]:
+        """What loads the model's tokenizer or processor, best first."""
+        return [transformers.AutoTokenizer]
 
     def processor(self, model: Any, reader: Any) -> Any:
         """`Subject.processor`, given the tokenizer or processor that was loaded or passed."""
@@ -65,6 +83,28 @@ class Text:
         if source.audio is not None or source.window is not None:
             raise ValueError(f"audio and audio_window need a Whisper model, and {subject.name} is not one.")
         return _read_text(subject, source.prompt, settings)
+
+    def given(self, subject: Subject, source: Source) -> Mapping[str, Any]:
+        """The inputs that the user would hand to `generate`, made without `read`, so that `verify` checks that too."""
+        prompt, tokenizer = source.prompt, subject.tokenizer
+        if isinstance(prompt, list | tuple) and len(prompt) == 1 and isinstance(prompt[0], str):
+            prompt = prompt[0]
+        if is_chat(prompt):
+            prompt = apply_template(tokenizer, prompt)
+        elif isinstance(prompt, str) and tokenizer is not None:
+            prompt = tokenizer(prompt, return_token_type_ids=False, verbose=False)
+        elif not isinstance(prompt, Mapping):
+            prompt = {"input_ids": subject.vocabulary.encode(prompt) if isinstance(prompt, str) else prompt}
+        is_empty = "input_ids" in prompt and not math.prod(np.shape(prompt["input_ids"]))
+        return {} if is_empty else prompt  # generate then starts from BOS
+
+    def notices(self, prompt: Prompt, settings: Settings) -> list[str]:
+        """What the user should know about a prompt."""
+        mask, pad = prompt.inputs.get("attention_mask"), settings.pad_token_id
+        ends_in_pad = prompt.start[-1:] == (pad,) and pad not in settings.eos
+        if not prompt.encoder_decoder and (ends_in_pad if mask is None else not mask[0, -1]):
+            return ["The prompt is padded on the right, so the model continues the padding. Pad on the left."]
+        return []
 
     def limit_keywords(self, settings: Settings) -> dict[str, Any]:
         """What keeps `generate` from warning about a `max_length` that is overruled in any case."""
@@ -90,10 +130,13 @@ class Text:
             return f"inputs = tokenizer.apply_chat_template({arguments}).to(model.device)"
         if prompt.kind == "text" and "attention_mask" in prompt.inputs:
             return f'inputs = tokenizer({prompt.text!r}, return_tensors="pt").to(model.device)'
+        large = [name for name, array in prompt.inputs.items() if array.dtype.kind == "f" or array.ndim > 2]
         tensors = (
-            f"{name!r}: torch.tensor({array.tolist()}, device=model.device)" for name, array in prompt.inputs.items()
+            f"{name!r}: " + (name if name in large else f"torch.tensor({array.tolist()}, device=model.device)")
+            for name, array in prompt.inputs.items()
         )
-        return f"inputs = {{{', '.join(tensors)}}}"
+        remarks = [f"# {name}: your tensor of shape {list(prompt.inputs[name].shape)}" for name in large]
+        return "\n".join([*remarks, f"inputs = {{{', '.join(tensors)}}}"])
 
 
 def _read_text(subject: Subject, prompt: Any, settings: Settings) -> Prompt:
@@ -106,20 +149,33 @@ def _read_text(subject: Subject, prompt: Any, settings: Settings) -> Prompt:
         prompt = prompt[0]
     if isinstance(prompt, str):
         kind, inputs = "text", _tokenize(subject, prompt)
-    elif isinstance(prompt, list | tuple) and is_text(prompt):
+    elif is_chat(prompt):
         kind, inputs = "chat", _chat(subject, prompt)
         messages = [dict(message) for message in prompt]
     else:
         inputs = read_arrays(prompt if isinstance(prompt, Mapping) else {"input_ids": prompt})
     if "input_ids" not in inputs:
-        raise ValueError("The prompt has no input_ids.")
+        return _without_ids(subject, inputs)
     blank_source = subject.encoder_decoder and isinstance(prompt, str) and not prompt.strip()
     if blank_source or not inputs["input_ids"].size:
         kind, inputs = "ids", _from_nothing(subject, settings)
-    _check_padding(subject, inputs, settings)
     _check_ids(subject, inputs)
-    text = prompt if isinstance(prompt, str) else subject.vocabulary.spell(inputs["input_ids"][0].tolist())
+    text = prompt if isinstance(prompt, str) else spell_prompt(subject, inputs)
     return Prompt(kind, text, (), inputs, subject.encoder_decoder, messages)
+
+
+def spell_prompt(subject: Subject, inputs: Mapping[str, np.ndarray]) -> str:
+    """The text of a prompt's ids, without what its mask hides."""
+    ids, mask = inputs["input_ids"], inputs.get("attention_mask")
+    return subject.vocabulary.spell((ids[0] if mask is None or mask.shape != ids.shape else ids[mask != 0]).tolist())
+
+
+def _without_ids(subject: Subject, inputs: dict[str, np.ndarray]) -> Prompt:
+    """Embeddings, or what a processor made for an encoder."""
+    main = next((name for name, array in inputs.items() if array.dtype.kind == "f"), None)
+    if main is None or subject.is_function:
+        raise ValueError("The prompt has no input_ids.")
+    return Prompt("ids", f"{main} of shape {list(inputs[main].shape)}", (), inputs, subject.encoder_decoder)
 
 
 def _tokenize(subject: Subject, text: str) -> dict[str, np.ndarray]:
@@ -133,18 +189,24 @@ def _tokenize(subject: Subject, text: str) -> dict[str, np.ndarray]:
 
 
 def _chat(subject: Subject, messages: Sequence[Any]) -> dict[str, np.ndarray]:
-    if not all(isinstance(message, Mapping) and "role" in message and "content" in message for message in messages):
-        raise ValueError('Each chat message must be a dict with "role" and "content".')
+    if media := media_in(messages):
+        raise ValueError(f"A message holds {media[0]!r}, which {subject.name} cannot be given: {_NO_MEDIA}")
     if not getattr(subject.tokenizer, "chat_template", None):
         raise ValueError(f"{subject.name} has no chat template; give the prompt as text, or use a chat model.")
+    encoded = apply_template(subject.tokenizer, messages)
+    return read_arrays({name: encoded[name] for name in ("input_ids", "attention_mask")})
+
+
+def apply_template(reader: Any, messages: Sequence[Any]) -> Any:
+    """What a tokenizer or processor makes of chat messages. A last message of the assistant's is continued."""
+    if not all(isinstance(message, Mapping) and "role" in message and "content" in message for message in messages):
+        raise ValueError('Each chat message must be a dict with "role" and "content".')
     begun = messages[-1]["role"] == "assistant"
+    flags = {"add_generation_prompt": not begun, "continue_final_message": begun}
     try:
-        encoded = subject.tokenizer.apply_chat_template(
-            list(messages), add_generation_prompt=not begun, continue_final_message=begun, return_dict=True
-        )
+        return reader.apply_chat_template(list(messages), **flags, tokenize=True, return_dict=True, return_tensors="pt")
     except Exception as error:  # templates raise what they like
         raise ValueError(f"The chat template refused the messages: {error}") from error
-    return read_arrays({name: encoded[name] for name in ("input_ids", "attention_mask")})
 
 
 def _from_nothing(subject: Subject, settings: Settings) -> dict[str, np.ndarray]:
@@ -155,16 +217,12 @@ def _from_nothing(subject: Subject, settings: Settings) -> dict[str, np.ndarray]
     return read_arrays({"input_ids": [bos], "attention_mask": [1]})
 
 
-def _check_padding(subject: Subject, inputs: dict[str, np.ndarray], settings: Settings) -> None:
-    ids, mask, pad = inputs["input_ids"], inputs.get("attention_mask"), settings.pad_token_id
-    if mask is not None and mask.shape != ids.shape:
-        raise ValueError(f"attention_mask has shape {mask.shape} but input_ids {ids.shape}.")
-    ends_in_pad = ids[0, -1] == pad and pad not in settings.eos
-    if not subject.encoder_decoder and (ends_in_pad if mask is None else not mask[0, -1]):
-        raise ValueError("The prompt is padded on the right, so the model would continue the padding. Remove it.")
-
-
 def _check_ids(subject: Subject, inputs: dict[str, np.ndarray]) -> None:
+    shape, mask = inputs["input_ids"].shape, inputs.get("attention_mask")
+    if mask is not None and mask.shape != shape and "inputs_embeds" not in inputs:
+        raise ValueError(f"attention_mask has shape {mask.shape} but input_ids {shape}.")
+    if subject.is_function and (unused := inputs.keys() - {"input_ids", "attention_mask"}):
+        raise ValueError(f"The prompt holds {min(unused)}, and a plain function is given only ids.")
     size = np.inf if subject.is_function else subject.model.get_input_embeddings().weight.shape[0]
     for ids in (inputs["input_ids"], inputs.get("decoder_input_ids", np.zeros(0))):
         if len(strays := ids[(ids < 0) | (ids >= size)]):

@@ -1,0 +1,48 @@
+"""The keywords that `generate` carries from one forward pass to the next."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from beamviz.models.compat import cache_in
+
+_TEXT = {"use_cache", "logits_to_keep", "encoder_outputs", "token_type_ids", "attention_mask", "position_ids"}
+_TEXT |= {"decoder_attention_mask", "decoder_position_ids"}
+
+
+def first_row(inputs: dict[str, Any], rows: int) -> dict[str, Any] | None:
+    """The inputs before they were copied to `rows` rows; None where that cannot be read off, as with image patches."""
+    single = {name: value for name, value in inputs.items() if value is not None}
+    for name, value in single.items() if rows > 1 else ():
+        if name == "encoder_outputs":
+            single[name] = type(value)(**{part: x[:1].clone() for part, x in value.items() if isinstance(x, Tensor)})
+        elif isinstance(value, Tensor):
+            axis = int(name == "position_ids" and value.ndim == 3)  # multi-axis positions put the axis first
+            if value.shape[axis : axis + 1] != (rows,):
+                return None
+            single[name] = value.narrow(axis, 0, 1).clone()
+        elif isinstance(value, dict | list) and value:
+            return None
+    return single
+
+
+def unusual(inputs: dict[str, Any]) -> set[str]:
+    """The names of the inputs that a prompt of plain text would not bring."""
+    empty = {name for name, value in inputs.items() if type(value) is dict and not value}
+    return inputs.keys() - _TEXT - cache_in(inputs).keys() - empty
+
+
+def rope_changes_with_length(config: Any) -> bool:
+    """Whether the position encoding of early tokens depends on how many follow them in the same pass."""
+    return (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
+
+
+def is_plain_text(model: Any, inputs: dict[str, Any]) -> bool:
+    """Whether it is worth checking that the model can take a prompt and its continuation in one pass."""
+    return not unusual(inputs) and not rope_changes_with_length(model.config.get_text_config(decoder=True))
+
+
+def tolerance(model: Any, logits: Tensor) -> float:
+    """How far two ways of computing `logits` may differ by rounding alone."""
+    return max(1e-4, 16 * torch.finfo(model.dtype).eps) * max(1.0, float(logits.abs().max()))

@@ -1,0 +1,39 @@
+"""What any step of a branch starts from, be it the next one or one that is taken again."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from beamviz.record.entries import no_entries
+from beamviz.search.randomness import NO_STATE
+from beamviz.search.stepper import Due
+
+if TYPE_CHECKING:
+    from beamviz.search.engine import Engine
+
+
+def step_due(engine: "Engine", taken: int) -> Due:
+    """The step that follows the first `taken`.
+
+    Since the branch last changed its terms, that is the recorded step, row for row. Before, the search had other rows
+    and rules, so each row of the changed search is led along its own prefix instead.
+    """
+    record, stepper = engine.record, engine.stepper
+    changed_at = record.changed_at or 0
+    if taken < changed_at:
+        rows = engine.frontier(changed_at).rows
+        ancestors = record.tree.lineage(rows["key"])[0][:, taken].numpy()
+        return Due(*stepper.request(ancestors), taken, None, record.steps, NO_STATE, no_entries())
+    state = record.steps[taken - 1].random_state if taken else NO_STATE
+    if taken == changed_at and record.settings.seed != record.settings_at(taken).seed:
+        state = NO_STATE
+    frontier = engine.frontier(taken)
+    steps = record.steps if taken == len(record.steps) else record.steps[:taken]
+    return Due(*stepper.request(frontier.rows["key"]), taken, frontier, steps, state, _baseline(engine))
+
+
+def _baseline(engine: "Engine") -> np.ndarray:
+    if not engine.stepper.traits.needs_baseline:
+        return no_entries()
+    beam = engine.baseline().record
+    return beam.frontier(len(beam.steps)).finished[:1]
