@@ -53,7 +53,7 @@ def compare(a: Search, b: Search) -> Comparison:
     if not (isinstance(a, Search) and isinstance(b, Search)):
         raise TypeError(f"compare takes two Search objects, not {type(a).__name__} and {type(b).__name__}.")
     first, second = sorted((a, b), key=lambda search: id(search._engine.lock))  # one order of locking
-    with first._engine.lock, second._engine.lock:
+    with first._working(), second._working():
         comparison = Comparison(a, b)
     a._notify()
     b._notify()

@@ -92,10 +92,17 @@ class Search:
                 warnings.warn(notice, NoticeWarning, stacklevel=3)
 
     @contextmanager
-    def _changing(self) -> Iterator[None]:
-        """Hold the lock, and afterwards let any widget that shows this search redraw, even after an interrupt."""
+    def _working(self, *, thorough: bool = True) -> Iterator[None]:
+        """Hold the lock, and have the model checked before it is used."""
+        with self._engine.lock:
+            self._engine.distrust_model(thorough=thorough)
+            yield
+
+    @contextmanager
+    def _changing(self, *, thorough: bool = True) -> Iterator[None]:
+        """Work, and afterwards let any widget that shows this search redraw, even after an interrupt."""
         try:
-            with self._engine.lock:
+            with self._working(thorough=thorough):
                 yield
         finally:
             self._notify()
@@ -112,7 +119,7 @@ class Search:
 
     def step(self) -> Step:
         """Move one step on. The model runs only if that step is not on record; past the end, raises `ValueError`."""
-        with self._changing():
+        with self._changing(thorough=False):
             return self._engine.step()
 
     def run(self) -> "Search":
@@ -195,7 +202,7 @@ class Search:
 
     def next_tokens(self, key: int) -> list[NextToken]:
         """The likeliest tokens after a node, before and after the rules. Runs the model if the search never did."""
-        with self._engine.lock:
+        with self._working():
             if key not in self.nodes:
                 raise ValueError(f"No node has the key {key}.")
             recorded = self._record.next_tokens(key)
@@ -288,7 +295,7 @@ class Search:
             file.write(self._to_bytes())
 
     def _to_bytes(self) -> bytes:
-        with self._engine.lock:
+        with self._working():
             original = self._family[0]
             fingerprint = original._fingerprint or resuming.fingerprint(original._engine)
             records = [branch._record for branch in self._family]

@@ -23,3 +23,28 @@ def refuse_transient_adapters(model: Any) -> None:
     method = "aLoRA" if getattr(config, "alora_invocation_tokens", None) else config.peft_type.value
     if method in ("aLoRA", "XLORA", "POLY"):
         raise ValueError(f"PEFT's {method} is not supported: {TRANSIENT}")
+
+
+def adapter_state(model: Any) -> list[Any]:
+    """What decides which adapters act, and how strongly."""
+    state = []
+    for module in _adapter_modules(model):
+        active = list(module.active_adapters)
+        scaling = getattr(module, "scaling", None)
+        switches = (
+            getattr(module, name, None) for name in ("has_active_enabled_adapter", "disable_adapters", "merged")
+        )
+        strengths = [scaling.get(name) for name in active] if isinstance(scaling, dict) else None
+        state.append((active, strengths, [switch for switch in switches if isinstance(switch, bool)]))
+    return state
+
+
+def idle_adapters(model: Any) -> set[str]:
+    """The names of the adapters that are loaded and not in use."""
+    loaded = set(getattr(model, "peft_config", ()))
+    return loaded and loaded - {name for module in _adapter_modules(model) for name in module.active_adapters}
+
+
+def _adapter_modules(model: Any) -> list[Any]:
+    own = (module for module in model.modules() if type(module).__module__.startswith("peft."))
+    return [module for module in own if isinstance(getattr(module, "active_adapters", None), list)]

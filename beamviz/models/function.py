@@ -33,8 +33,7 @@ class FunctionModel(PreTrainedModel, GenerationMixin):
         self.anchor = torch.nn.Parameter(torch.zeros((), device=device), requires_grad=False)  # gives `.device`
         self.generation_config.use_cache = False
         try:
-            with torch.no_grad():
-                first = self.next_logits(torch.tensor([prompt], device=device), None)
+            first = self.next_logits(torch.tensor([prompt], device=device), None)
         except IndexError as error:
             raise ValueError(f"The model function failed on the prompt {prompt}: {error}") from error
         self.config.vocab_size = self._vocab_size = first.shape[1]

@@ -38,9 +38,11 @@ def rope_changes_with_length(config: Any) -> bool:
     return (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
 
 
-def is_plain_text(model: Any, inputs: dict[str, Any]) -> bool:
-    """Whether it is worth checking that the model can take a prompt and its continuation in one pass."""
-    return not unusual(inputs) and not rope_changes_with_length(model.config.get_text_config(decoder=True))
+def may_take_one_pass(model: Any, inputs: dict[str, Any], length: int) -> bool:
+    """Whether a short probe can show that the model takes a prompt and its continuation in one pass."""
+    config = model.config.get_text_config(decoder=True)
+    fits = length <= (getattr(config, "sliding_window", None) or length)
+    return fits and not unusual(inputs) and not rope_changes_with_length(config)
 
 
 def tolerance(model: Any, logits: Tensor) -> float:

@@ -19,6 +19,7 @@ from beamviz.models.subject import Subject
 from beamviz.record.entries import End
 from beamviz.record.record import Prompt
 from beamviz.record.settings import MAX_STEPS, Settings
+from beamviz.store.modes import no_gradients
 
 _END_OF = {"EosTokenCriteria": End.EOS, "StopStringCriteria": End.STOP_STRING, "MaxLengthCriteria": End.LENGTH}
 _ID_SETTINGS = (
@@ -115,6 +116,7 @@ def call_keywords(subject: Subject, model: Any, prompt: Prompt, settings: Settin
     return keywords | as_tensors(prompt.inputs, model.dtype, subject.device)
 
 
+@no_gradients
 def prepare(subject: Subject, prompt: Prompt, settings: Settings) -> Prepared:
     """Run `generate` up to its loop. That runs the encoder, if there is one, and nothing else."""
     model = subject.model

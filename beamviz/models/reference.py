@@ -1,16 +1,17 @@
 """The reference path: the model's own cache and inputs, a row per beam, carried from step to step as in `generate`."""
 
 import copy
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from beamviz.models.compat import cache_in
-from beamviz.models.model_inputs import is_plain_text, tolerance
+from beamviz.models.model_inputs import may_take_one_pass, tolerance
 from beamviz.models.prepare import Prepared
 from beamviz.models.runner import Request, head_input
+
+_PROBE = 3  # tokens
 
 
 class ReferenceRunner:
@@ -21,6 +22,7 @@ class ReferenceRunner:
         self._prompt_length = len(prepared.prompt.start)
         self._caches = bool(prepared.model_kwargs.get("use_cache"))
         self._inputs: dict[str, Any] = {}  # what generate calls model_kwargs, with the cache
+        self._agrees: bool | None = None
         self._held: list[int] = []  # the node in each of their rows
         self._left_in_modules: list[tuple[torch.nn.Module, str, Tensor]] = []
 
@@ -35,7 +37,7 @@ class ReferenceRunner:
         if parents is not None:
             self._reorder(parents, ids.device)
             logits = self._forward(ids)
-        elif ids.shape[1] > self._prompt_length and self._one_pass_agrees:
+        elif self._one_pass_will_do(ids):
             self._inputs = self._extended(ids)
             logits = self._forward(ids, first=True)
         else:
@@ -49,7 +51,7 @@ class ReferenceRunner:
 
     def logits_along(self, ids: Tensor, count: int) -> Tensor:
         """See `Runner`."""
-        if ids.shape[1] > self._prompt_length and self._one_pass_agrees:
+        if self._one_pass_will_do(ids):
             return self.in_one_pass(ids, count)
         return torch.cat(ReferenceRunner(self._prepared)._token_by_token(ids, count))
 
@@ -62,18 +64,19 @@ class ReferenceRunner:
         inputs = self._prepared.prepare_inputs(ids, is_first_iteration=True, **inputs)
         return torch.as_tensor(self.model(**inputs, return_dict=True).logits[0, -count:], device=ids.device).float()
 
-    @cached_property
-    def _one_pass_agrees(self) -> bool:
-        """Whether one pass gives what `generate` gets token by token. XLNet, for one, looks ahead."""
-        prepared = self._prepared
-        if not is_plain_text(self.model, prepared.model_kwargs):
+    def _one_pass_will_do(self, ids: Tensor) -> bool:
+        """Whether one pass over `ids` gives what `generate` gets token by token. XLNet, for one, looks ahead."""
+        count = min(_PROBE, ids.shape[1] - self._prompt_length)
+        if not count or not may_take_one_pass(self.model, self._prepared.model_kwargs, ids.shape[1]):
             return False
-        count = min(3, prepared.max_steps - 1)
-        tokens = [token % prepared.vocab_size for token in (7, 5, 9)[:count]]
-        ids = torch.tensor([[*prepared.prompt.start, *tokens]], device=prepared.device)
-        expected = torch.cat(ReferenceRunner(prepared)._token_by_token(ids, count + 1))
-        got = self.in_one_pass(ids, count + 1)
-        return got.shape == expected.shape and bool((got - expected).abs().max() <= tolerance(self.model, expected))
+        if self._agrees is not None:
+            return self._agrees
+        probe = ids[:1, : self._prompt_length + count]
+        expected = torch.cat(ReferenceRunner(self._prepared)._token_by_token(probe, count + 1))
+        got = self.in_one_pass(probe, count + 1)
+        agrees = got.shape == expected.shape and bool((got - expected).abs().max() <= tolerance(self.model, expected))
+        self._agrees = agrees if count == _PROBE else None
+        return agrees
 
     def _parents(self, request: Request) -> list[int] | None:
         """For each prefix, the row that holds its parent; None if any has none."""
@@ -87,7 +90,8 @@ class ReferenceRunner:
 
     def _token_by_token(self, ids: Tensor, count: int) -> list[Tensor]:
         """Start again from the prompt; the logits after each of the last `count` tokens."""
-        self._inputs, found = self._expanded(len(ids)), []
+        self._inputs = self._expanded(len(ids))
+        found: list[Tensor] = []
         for end in range(self._prompt_length, ids.shape[1] + 1):
             found = [*found, self._forward(ids[:, :end], first=end == self._prompt_length)][-count:]
         return found

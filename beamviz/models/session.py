@@ -10,10 +10,12 @@ from torch import Tensor
 from beamviz.models.fast.admission import Unsuited, shared_prefix_runner
 from beamviz.models.prepare import Prepared, prepare
 from beamviz.models.reference import ReferenceRunner
-from beamviz.models.runner import Runner
+from beamviz.models.runner import Request, Runner
+from beamviz.models.stamp import Stamp
 from beamviz.models.subject import Subject
 from beamviz.record.record import Execution, Prompt
 from beamviz.record.settings import Settings
+from beamviz.store.modes import no_gradients
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +26,7 @@ class Session:
     prepared: Prepared
     runner: Runner
     execution: Execution
+    stamp: Stamp
 
     @property
     def device(self) -> torch.device:
@@ -38,31 +41,40 @@ class Session:
         )
         return torch.tensor(np.concatenate([start, rows], 1), device=self.device)
 
+    @no_gradients
     def logits_along(self, tokens: Sequence[int], count: int) -> Tensor:
         """``[count, vocab]``: the logits after each of the `count` longest prefixes of `tokens`."""
-        with torch.no_grad():
-            return self.runner.logits_along(self.ids([tokens]), count)
+        self.stamp.confirm()
+        return self.runner.logits_along(self.ids([tokens]), count)
+
+    @no_gradients
+    def run(self, request: Request) -> Tensor:
+        """Answer a request."""
+        self.stamp.confirm()
+        return self.runner.run(request)
 
 
 def open_session(subject: Subject, prompt: Prompt, settings: Settings, parent: Session | None = None) -> Session:
     """Prepare a search and choose its path. A fork that `parent`'s runner suits shares it, and so its cache."""
+    stamp = Stamp(subject.model) if parent is None else parent.stamp
+    stamp.confirm()
     prepared = prepare(subject, prompt, settings)
     if parent is not None and parent.prepared.prompt.start != prepared.prompt.start:
         raise ValueError("These settings change the decoder's first tokens, so they need a new Search, not a fork.")
-    runner, path, reason = _choose_runner(subject, prepared, settings)
+    runner, path, reason = _choose_runner(subject, prepared, settings, stamp)
     if parent is not None and path == parent.execution.path == "shared_prefix":
         runner = parent.runner
     dtype = "float32" if subject.is_function else str(prepared.model.dtype).removeprefix("torch.")
     execution = Execution(path, reason, subject.name, str(subject.device), dtype, subject.is_function)
-    return Session(subject, prepared, runner, execution)
+    return Session(subject, prepared, runner, execution, stamp)
 
 
-def _choose_runner(subject: Subject, prepared: Prepared, settings: Settings) -> tuple[Runner, str, str]:
+def _choose_runner(subject: Subject, prepared: Prepared, settings: Settings, stamp: Stamp) -> tuple[Runner, str, str]:
     """A runner, the name of its path, and the reason for it."""
     if subject.is_function:
         return prepared.model, "reference", "the model is a plain function"
     try:
-        runner = shared_prefix_runner(prepared, settings.fast)
+        runner = shared_prefix_runner(prepared, settings.fast, stamp.digest)
     except Unsuited as objection:
         return ReferenceRunner(prepared), "reference", str(objection)
     family = prepared.model.config.model_type

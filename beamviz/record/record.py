@@ -94,6 +94,11 @@ class Execution:
     dtype: str
     function: bool = False
 
+    @property
+    def tolerance(self) -> float:
+        """How far a log-probability may move between two runs of one model."""
+        return 2e-3 if self.dtype in ("float32", "float64") else 0.3
+
 
 @dataclass(eq=False)
 class Record:

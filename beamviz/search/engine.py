@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from beamviz.models.inputs import Source
@@ -20,6 +19,7 @@ from beamviz.record.settings import Settings
 from beamviz.record.step import Step
 from beamviz.search.history import step_due
 from beamviz.search.stepper import Due, Stepper
+from beamviz.store.modes import no_gradients
 from beamviz.store.tree import PrefixTree
 
 #: A fork that changes one of these cannot take over its parent's frontier as it is.
@@ -71,6 +71,11 @@ class Engine:
         if self._stepper is None:
             raise ValueError("This search was opened without its model; use beamviz.load(path, model=...) for this.")
         return self._stepper
+
+    def distrust_model(self, *, thorough: bool = True) -> None:
+        """The user has had control, so check the model before it is next used."""
+        if self._stepper is not None:
+            self._stepper.session.stamp.expire(thorough=thorough)
 
     def with_notices(self) -> "Engine":
         """Put on record what the user should know before the first step."""
@@ -125,8 +130,10 @@ class Engine:
         """Take the step that `request` asked for."""
         if self.due.taken < len(self.record.steps):
             self.stepper.rehearse(self.due, logits)
-        else:  # appending is the only write to the steps, so an interrupt leaves the last whole one
-            self.record.steps.append(self.stepper.commit(self.due, logits))
+            return
+        step = self.stepper.commit(self.due, logits)
+        self.stepper.session.stamp.confirm(last=step.stop_reason is not None)
+        self.record.steps.append(step)  # the only write to the steps, so an interrupt leaves the last whole one
 
     def branch_at(self, number: int) -> "Engine":
         """The branch whose settings governed step `number`."""
@@ -203,11 +210,11 @@ class Engine:
     def catch_up(self) -> Tensor:
         """Answer requests until one is for a new step, and return its logits."""
         while True:
-            logits = self.stepper.session.runner.run(self.request())
+            logits = self.stepper.session.run(self.request())
             if self.due.taken == len(self.record.steps):
                 return logits
             self.commit(logits)
 
-    @torch.no_grad()
+    @no_gradients
     def _extend(self) -> None:
         self.commit(self.catch_up())

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
+import numpy as np
 import torch
 
 from beamviz.models.inputs import kind_of_prompt
 from beamviz.models.options import resolve
 from beamviz.models.session import Session, open_session
+from beamviz.models.stamp import ModelChanged
 from beamviz.models.subject import Subject
 from beamviz.record.archive import Archive, encode_value
 from beamviz.record.record import Record
@@ -25,9 +28,19 @@ def fingerprint(engine: Engine) -> dict[str, Any]:
     """What the model says along the leading text. Unlike a hash of weights, this works for functions too."""
     record, session = engine.record, engine.stepper.session
     path = record.tree.tokens(record.leader(len(record.steps)))[:-1][:_PROBE_LENGTH]
-    scores = _probe(session, path)
+    try:
+        scores = _probe(session, path)
+    except ModelChanged:  # nothing is lost: the record tells what it said
+        return _recorded_fingerprint(record, path) | {"vocab_size": session.prepared.vocab_size}
     values, tokens = scores.topk(min(_PROBE_WIDTH, scores.shape[1]))
     return {"vocab_size": scores.shape[1], "path": path, "tokens": tokens.tolist(), "log_probs": values.tolist()}
+
+
+def _recorded_fingerprint(record: Record, path: tuple[int, ...]) -> dict[str, Any]:
+    outlooks = map(record.next_tokens, [record.root, *record.tree.spell(record.root, path)])
+    firsts = [outlook[0] for outlook in takewhile(bool, outlooks) if outlook]
+    tokens, log_probs = [[first.token] for first in firsts], [[first.before] for first in firsts]
+    return {"path": path[: max(0, len(firsts) - 1)], "tokens": tokens, "log_probs": log_probs}
 
 
 def engines_for(archive: Archive, subject: Subject | None, code: Mapping[str, Any]) -> list[Engine]:
@@ -57,12 +70,18 @@ def _probe(session: Session, path: Any) -> torch.Tensor:
     return scores.nan_to_num(_FLOOR).clamp(min=_FLOOR).cpu()
 
 
+def _gap(session: Session, saved: Mapping[str, Any]) -> float:
+    rows = zip(_probe(session, saved["path"]), saved["tokens"], saved["log_probs"], strict=bool(saved["tokens"]))
+    return max((np.abs(row.numpy()[tokens] - then).max() for row, tokens, then in rows), default=0.0)
+
+
 def _check_model(archive: Archive, subject: Subject) -> None:
     record, saved = archive.records[0], archive.fingerprint
     wrong = f"This search was made with {record.execution.model}, and {subject.name} is not the same model"
     listened = kind_of_prompt(record.prompt).listens
     if subject.encoder_decoder != record.prompt.encoder_decoder or subject.kind.listens != listened:
         raise ValueError(f"{wrong}: it is of another kind.")
+    limit = record.execution.tolerance
     plain = {name: record.settings.value(name) for name in _SHAPE_THE_INPUT if name in record.settings.chosen()}
     settings = resolve(subject, plain | {"num_beams": 1, "do_sample": False, "max_new_tokens": 1, "fast": False})
     try:
@@ -71,13 +90,15 @@ def _check_model(archive: Archive, subject: Subject) -> None:
         session = replace(session, prepared=replace(session.prepared, prompt=record.prompt))
         if session.prepared.vocab_size != saved["vocab_size"]:
             raise ValueError(f"it has {session.prepared.vocab_size:,} tokens, not {saved['vocab_size']:,}")
-        scores = _probe(session, saved["path"]).gather(1, torch.tensor(saved["tokens"], device="cpu"))
-        gap = float((scores - torch.tensor(saved["log_probs"], device="cpu")).abs().max())
+        gap = _gap(session, saved)
+        # Files of version 1 took the fingerprint in one pass, which not every model can do.
+        if gap > limit and (recorded := _recorded_fingerprint(record, tuple(saved["path"])))["tokens"]:
+            gap = min(gap, _gap(session, recorded))
     except (ValueError, IndexError, KeyError, TypeError) as error:
         raise ValueError(f"{wrong}: {error}") from error
     if session.execution.dtype != record.execution.dtype:
         raise ValueError(f"{wrong}: it runs in {session.execution.dtype}, not {record.execution.dtype}.")
-    if gap > (2e-3 if record.execution.dtype in ("float32", "float64") else 0.3):
+    if gap > limit:
         raise ValueError(f"{wrong}: its log-probabilities differ by up to {gap:.3g}.")
     if subject.vocabulary.pieces or subject.tokenizer is not None:
         for token, piece in record.vocabulary.pieces.items():

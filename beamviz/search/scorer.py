@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from beamviz.models.rules import Scored
@@ -12,6 +11,7 @@ from beamviz.record.entries import End
 from beamviz.record.step import NextToken
 from beamviz.search.engine import Engine
 from beamviz.search.stepper import Stepper
+from beamviz.store.modes import no_gradients
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Scorer:
             blamed = stepper.rules.blame(trace)[0]
             yield TokenScore(float(trace[0, 0]), trace[1, 0], stepper.rules.names[blamed] if blamed >= 0 else None)
 
-    @torch.no_grad()
+    @no_gradients
     def step_again(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows that a step extended, what each had written, and ``[rows, vocab]`` sums of all continuations."""
         engine = self._engine.branch_at(number)
@@ -67,13 +67,14 @@ class Scorer:
         scored = _score_alone(stepper, self._session.ids([tokens]), self._session.logits_along(tokens, 1))
         return self._record.read_outlook(stepper.recorder.outlook(scored), stepper.rules.names)
 
-    @torch.no_grad()
+    @no_gradients
     def last_states(self, keys: np.ndarray) -> Tensor:
         """``[n, hidden]``: what the output layer sees after each of some distinct nodes of one depth."""
+        self._session.stamp.confirm()
         return self._session.runner.last_states(self._engine.stepper.request(keys)[0]).float().cpu()
 
 
-@torch.no_grad()
+@no_gradients
 def _score_alone(stepper: Stepper, ids: Tensor, logits: Tensor) -> Scored:
     """Apply the rules to one prefix, copied to a row per beam because some processors insist on that."""
     rows = stepper.plan.width if stepper.rules.names else 1

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from beamviz.store.modes import inference_mode
+
 Array = Any  # a tensor, or a NumPy array
 _EMPTY = -1
 _SLOTS_PER_ROW = 4  # a sparse table keeps the probing rounds few
@@ -24,10 +26,10 @@ def as_tensor(array: Array) -> Tensor:
     return array if isinstance(array, Tensor) else torch.from_numpy(array)
 
 
+@inference_mode(False)  # a tensor born in inference mode could never be written outside it
 def grown(column: Tensor, used: int, capacity: int) -> Tensor:
     """A longer buffer that starts with the used rows of `column`."""
-    with torch.inference_mode(False):  # a tensor born in inference mode could never be written outside it
-        longer = column.new_empty((capacity, *column.shape[1:]))
+    longer = column.new_empty((capacity, *column.shape[1:]))
     longer[:used] = column[:used]
     return longer
 

@@ -15,13 +15,14 @@ from beamviz.models.fast.shadow import FAMILIES, Shadow
 from beamviz.models.model_inputs import rope_changes_with_length, tolerance
 from beamviz.models.prepare import Prepared
 from beamviz.models.runner import Request
+from beamviz.store.modes import no_gradients
 
 _PLAIN_INPUTS = {"use_cache", "logits_to_keep", "position_ids", "encoder_outputs", "attention_mask"}
 
 
 @dataclass(frozen=True)
 class _Check:
-    """A model's structure at its first-use check, and its shadow or why it has none."""
+    """A model's structure and weights at its first-use check, and its shadow or why it has none."""
 
     structure: Any
     shadow: Shadow | None
@@ -35,8 +36,8 @@ class Unsuited(Exception):
     """Says why a search takes the reference path."""
 
 
-def shared_prefix_runner(prepared: Prepared, fast: bool | None) -> SharedPrefixRunner:
-    """A runner for the shared-prefix path, or `Unsuited`."""
+def shared_prefix_runner(prepared: Prepared, fast: bool | None, digest: Any) -> SharedPrefixRunner:
+    """A runner for the shared-prefix path, or `Unsuited`. `digest` is that of the model's weights."""
     model = prepared.model
     if fast is False:
         raise Unsuited("fast=False")
@@ -44,8 +45,8 @@ def shared_prefix_runner(prepared: Prepared, fast: bool | None) -> SharedPrefixR
         raise Unsuited(objection)
     if model.dtype != torch.float32 and not fast:
         raise Unsuited("outside float32, rounding alone can change the beams; fast=True opts in")
-    structure, check = _structure(model), _checked.get(model)
-    if check is None or check.structure != structure or (check.shadow and not check.shadow.tuner.is_current()):
+    structure, check = (_structure(model), digest), _checked.get(model)
+    if check is None or check.structure != structure:
         del check  # so that the old packed weights are freed before new ones are made
         _checked.pop(model, None)
         try:
@@ -108,6 +109,7 @@ def _structure(model: Any) -> Any:
     return [id(module) for module in model.modules()], tensors, repr(vars(model.config)), allowed_kernels()
 
 
+@no_gradients
 def _checked_shadow(prepared: Prepared) -> Shadow:
     """Build the shadow, and compare it with the model on a small tree whose branches cross between rows."""
     model, encoded = prepared.model, prepared.model_kwargs.get("encoder_outputs")
@@ -125,8 +127,7 @@ def _checked_shadow(prepared: Prepared) -> Shadow:
     inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if encoded is not None:
         inputs = {"decoder_input_ids": ids, "encoder_outputs": (encoded.last_hidden_state.expand(len(ids), -1, -1),)}
-    with torch.no_grad():
-        expected = model(**inputs, use_cache=False, return_dict=True).logits[:, -1].float()
+    expected = model(**inputs, use_cache=False, return_dict=True).logits[:, -1].float()
     gap = float((got - expected.log_softmax(-1)).abs().max())
     if not gap <= tolerance(model, expected):
         raise Unsuited(f"its first-use check differed from the reference path by {gap:.2g}")

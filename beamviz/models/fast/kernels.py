@@ -24,7 +24,6 @@ class TunedLinear(torch.nn.Module):
         super().__init__()
         self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
         self.packed: Tensor | None = None
-        self.checksum = 0.0
         self._tuner = tuner
         self._kernels: dict[int, Kernel] = {}
 
@@ -55,7 +54,6 @@ def _onednn(layer: TunedLinear, x: Tensor) -> Tensor:
 
 def _packed(layer: TunedLinear, x: Tensor) -> Tensor:
     if layer.packed is None:
-        layer.checksum = float(layer.weight.sum())
         layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 8)
     return torch.ops.mkldnn._linear_pointwise(x, layer.packed, layer.bias, "none", [], "")
 
@@ -106,10 +104,6 @@ class Tuner:
             return None
         self.layers.append(TunedLinear(weight, bias, self))
         return self.layers[-1]
-
-    def is_current(self) -> bool:
-        """Whether the packed copies still match the weights, which the user may have edited in place."""
-        return all(layer.packed is None or layer.checksum == float(layer.weight.sum()) for layer in self.layers)
 
     def choose(self, layer: TunedLinear, rows: int) -> Kernel:
         """The kernel for a layer and a number of rows."""

@@ -10,6 +10,7 @@ from beamviz.models.fast.shadow import Shadow
 from beamviz.models.prepare import Prepared
 from beamviz.models.reference import ReferenceRunner
 from beamviz.models.runner import Request, head_input
+from beamviz.store.modes import inference_mode
 
 _NODES_PER_PASS = 512  # bounds the mask when a whole tree is rebuilt
 
@@ -32,14 +33,14 @@ class SharedPrefixRunner:
         """See `Runner`."""
         return True
 
+    @inference_mode(True)
     def run(self, request: Request) -> Tensor:
         """See `Runner`."""
         ids, paths = request.ids, request.paths
         cache, self.cache = self.cache, None  # until this call succeeds, the cache is not to be trusted
-        with torch.inference_mode():
-            if cache is None:
-                cache = self._prefill(ids, paths)
-            logits = self._extend(cache, ids, paths) if paths.shape[1] > 1 else self._first.repeat(len(ids), 1)
+        if cache is None:
+            cache = self._prefill(ids, paths)
+        logits = self._extend(cache, ids, paths) if paths.shape[1] > 1 else self._first.repeat(len(ids), 1)
         self.cache = cache
         return logits
 

@@ -1,0 +1,51 @@
+"""Turn gradients off for a call.
+
+An interrupt that lands inside torch's own context managers leaves them off for the rest of the user's program, so
+each decorator here looks once more on its way out.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import suppress
+from typing import ParamSpec, TypeVar
+
+import torch
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def no_gradients(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """As ``torch.no_grad()``."""
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        enabled = torch.is_grad_enabled()
+        try:
+            with torch.no_grad():
+                return function(*args, **kwargs)
+        except BaseException:
+            torch.set_grad_enabled(enabled)
+            raise
+
+    return call
+
+
+def inference_mode(on: bool) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """As ``torch.inference_mode(on)``."""
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @functools.wraps(function)
+        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            mode = torch.inference_mode(on)
+            try:
+                with mode:
+                    return function(*args, **kwargs)
+            except BaseException:
+                with suppress(AttributeError):  # it was never entered; leaving it twice does no harm
+                    mode.__exit__(None, None, None)
+                raise
+
+        return call
+
+    return decorate
