@@ -1,16 +1,19 @@
 """Whisper, on a clip of synthetic speech."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
 import soxr
+import torch
 import transformers as tf
 
 import beamviz
 from beamviz import Search
 from beamviz.models.audio import read_clip
+from tests import tiny
 
 CLIP = Path(__file__).parent.parent / "notebooks" / "clip.flac"
 WHISPER = "openai/whisper-tiny"
@@ -99,3 +102,44 @@ def test_a_window_of_long_audio_forks_saves_and_plays(whisper, tmp_path):
         Search(model, "text", processor)
     with pytest.raises(ValueError, match="overrides"):
         Search(model, audio=CLIP, tokenizer=processor, do_sample=True)
+
+
+def features_of(processor):
+    return processor(soundfile.read(CLIP)[0], sampling_rate=16_000, return_tensors="pt")
+
+
+@pytest.mark.hub
+def test_prompt_ids(whisper, tmp_path):
+    model, processor = whisper
+    settings = {"prompt_ids": processor.get_prompt_ids("ALL IN CAPITALS.", return_tensors="pt"), "num_beams": 2}
+    search = Search(model, audio=CLIP, tokenizer=processor, **settings).run()
+    expected = model.generate(**features_of(processor), **settings)[0].tolist()
+    assert list(search.results[0].tokens[:-1]) == expected
+    assert search.results[0].score != Search(model, audio=CLIP, tokenizer=processor, num_beams=2).run().results[0].score
+    tiny.assert_debuggable(search, model, tmp_path)
+    code = {"model": model, "processor": processor, "torch": torch, "samples": soundfile.read(CLIP)[0]}
+    exec(search.generate_call(), code)
+    assert code["output"][0].tolist() == expected
+
+
+@pytest.mark.hub
+def test_timestamps_show_and_need_not_be_typed(whisper):
+    model, processor = whisper
+    search = Search(model, audio=CLIP, tokenizer=processor, return_timestamps=True).run()
+    timed = search.results[0].text
+    assert re.fullmatch(r"<\|0.00\|> .* hard to .*<\|\d.\d\d\|>", timed)
+    assert search.verify()
+    bare = re.sub(r"<\|.*?\|>", "", timed).strip()
+    assert search.why_not(timed).verdict == search.why_not(bare).verdict == "found"
+    for text in (timed, bare):
+        answer = search.why_not(text.replace("hard", "dear"))
+        assert (answer.outcome, processor.decode([answer.token])) == ("pruned", " dear")
+
+
+@pytest.mark.hub
+def test_the_call_for_half_precision_runs(whisper):
+    model, processor = tf.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER, dtype="bfloat16"), whisper[1]
+    search = Search(model, audio=CLIP, tokenizer=processor, num_beams=1, language="en", max_new_tokens=3).run()
+    code = {"model": model, "processor": processor, "samples": soundfile.read(CLIP)[0]}
+    exec(search.generate_call(), code)
+    assert tuple(code["output"][0].tolist()) == search.results[0].tokens

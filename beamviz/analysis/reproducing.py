@@ -1,39 +1,15 @@
-"""The `generate` call that matches a search, as code and as a check."""
+"""The `generate` call that matches a search, as code."""
 
 import math
-from dataclasses import dataclass
+from typing import Any
 
-from beamviz.models.inputs import kind_of_prompt
+import numpy as np
+
+from beamviz.models.inputs import TENSOR_SETTINGS, kind_of_prompt
 from beamviz.models.options import generate_keywords
-from beamviz.models.oracle import Generated, run_generate
 from beamviz.record.record import Record
 from beamviz.record.settings import Setting, Settings, describe_code, is_plain
-from beamviz.record.vocabulary import quote
-from beamviz.search.engine import Engine
 from beamviz.strategies.choice import variants
-
-_TOLERANCE = 1e-4
-
-
-@dataclass(frozen=True, repr=False)
-class Verification:
-    """The outcome of `Search.verify`; truthy if the search and `generate` agree.
-
-    Attributes
-    ----------
-    step
-        The first step after which they hold different beams, if there is one.
-    """
-
-    equal: bool
-    message: str
-    step: int | None = None
-
-    def __bool__(self) -> bool:
-        return self.equal
-
-    def __repr__(self) -> str:
-        return self.message
 
 
 class NoEquivalent(Exception):
@@ -71,9 +47,16 @@ def generate_call(record: Record) -> str:
     lines.append(kind.code(record.prompt))
     if settings.do_sample:
         lines.append(f"torch.manual_seed({settings.value('seed')})")
-    arguments = [f"{name}={_literal(value) if is_plain(value) else name}" for name, value in keywords.items()]
-    arguments += ["tokenizer=tokenizer"] * bool(settings.stop_strings)
+    arguments = [f"{name}={_argument(name, value)}" for name, value in keywords.items()]
+    if settings.stop_strings:
+        arguments.append("tokenizer=tokenizer")
     return "\n".join([*lines, f"output = model.generate(**inputs, {', '.join(arguments)})"])
+
+
+def _argument(name: str, value: Any) -> str:
+    if name in TENSOR_SETTINGS and value is not None:
+        return f"torch.tensor({np.reshape(value, TENSOR_SETTINGS[name]).tolist()}, device=model.device)"
+    return _literal(value) if is_plain(value) else name
 
 
 def _literal(value: object) -> str:
@@ -82,50 +65,3 @@ def _literal(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_literal, value))}]"
     return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
-
-
-def verify(engine: Engine) -> Verification:
-    """Finish the search, run `generate`, and compare."""
-    session, record = engine.stepper.session, engine.record
-    try:
-        settings = equivalent_settings(record)
-    except NoEquivalent as cause:
-        raise ValueError(f"There is nothing to verify against: {cause}.") from None
-    engine.complete()
-    theirs = run_generate(session, settings)
-    ours = record.results(len(record.steps))[: None if session.subject.kind.n_best else 1]
-    if not ours and theirs.scores == [None]:
-        return Verification(
-            False, f"The search has no result, and generate writes a banned token. {record.steps[-1].stop_reason}"
-        )
-    # In half precision the shared-prefix path rounds differently, by the user's own choice.
-    rounded = record.execution.path == "shared_prefix" and record.execution.dtype != "float32"
-    difference = None
-    for place, (result, tokens, score) in enumerate(zip(ours, theirs.sequences, theirs.scores, strict=False), 1):
-        if result.tokens != tokens:
-            pairs = enumerate(zip(result.tokens, tokens, strict=False), 1)
-            at = next((i for i, (a, b) in pairs if a != b), min(len(tokens), len(result.tokens)) + 1)
-            spelled = (quote(record.vocabulary.spell(each)) for each in (result.tokens, tokens))
-            difference = "Result {} differs at token {}: {} here, {} in generate.".format(place, at, *spelled)
-        elif score is not None and not math.isclose(result.score, score, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE):
-            difference = f"Result {place} scores {result.score:.6f} here and {score:.6f} in generate."
-        if difference:
-            break
-    if difference is None and len(ours) != len(theirs.sequences):
-        difference = f"The search has {len(ours)} results and generate has {len(theirs.sequences)}."
-    if difference is None:
-        return Verification(True, f"Equal to generate: {len(ours)} of {len(ours)} results.")
-    step = _first_parting(record, theirs)
-    if step is not None:
-        margin = record.steps[step - 1].margin
-        difference += f" The beams first differ after step {step}" + (
-            "." if margin is None else f", whose cut had a margin of {margin:.2g}."
-        )
-    return Verification(False, difference + " In half precision, fast=True rounds differently." * rounded, step)
-
-
-def _first_parting(record: Record, theirs: Generated) -> int | None:
-    for step, beams in zip(record.steps, theirs.beams[1:], strict=False):
-        if not set(record.sequences(step.frontier.live)) <= beams:
-            return step.number
-    return None

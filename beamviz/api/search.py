@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
 
-from beamviz.analysis import look_alikes, reproducing
+from beamviz.analysis import look_alikes, reproducing, verifying
 from beamviz.analysis.why_not import why_not, with_smallest_width
 from beamviz.figures import figure, page
 from beamviz.models.inputs import Source, has_images, is_text
@@ -86,10 +86,10 @@ class Search:
     def _around(cls, engine: Engine, family: list["Search"]) -> "Search":
         return cls.__new__(cls)._adopt(engine, family)
 
-    def _warn(self, known: Iterable[str] = ()) -> None:
+    def _warn(self, known: Iterable[str] = (), depth: int = 3) -> None:
         for notice in self.notices:
             if notice not in known:
-                warnings.warn(notice, NoticeWarning, stacklevel=3)
+                warnings.warn(notice, NoticeWarning, stacklevel=depth)
 
     @contextmanager
     def _working(self, *, thorough: bool = True) -> Iterator[None]:
@@ -101,11 +101,13 @@ class Search:
     @contextmanager
     def _changing(self, *, thorough: bool = True) -> Iterator[None]:
         """Work, and afterwards let any widget that shows this search redraw, even after an interrupt."""
+        known = self.notices
         try:
             with self._working(thorough=thorough):
                 yield
         finally:
             self._notify()
+        self._warn(known, depth=5)
 
     def _notify(self) -> None:
         for reference in self._watchers:
@@ -208,10 +210,10 @@ class Search:
             recorded = self._record.next_tokens(key)
             return Scorer(self._engine).next_tokens(key) if recorded is None else recorded
 
-    def verify(self) -> reproducing.Verification:
-        """Compare with ``generate``. The result is truthy if they are equal, or tells the first difference."""
+    def verify(self) -> verifying.Verification:
+        """Compare with ``generate`` on your own inputs and keywords. Truthy if equal; else it tells the difference."""
         with self._changing():
-            return reproducing.verify(self._engine)
+            return verifying.verify(self._engine)
 
     def generate_call(self) -> str:
         """Python code that reproduces this search with ``generate``, or a comment on why none does."""

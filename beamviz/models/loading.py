@@ -10,7 +10,6 @@ import transformers
 from beamviz.models.function import CachingModel
 from beamviz.models.inputs import kind_of_model
 from beamviz.models.subject import Subject, is_transformer
-from beamviz.models.tokens import TokenizerVocabulary
 from beamviz.record.vocabulary import Vocabulary, WordList
 
 #: Keywords that say how to load a model by name.
@@ -149,5 +148,5 @@ def _with_tokenizer(model: Any, name: str, device: torch.device, tokenizer: Any,
     reader, tokenizer = tokenizer, getattr(tokenizer, "tokenizer", tokenizer)
     if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         raise TypeError(f"tokenizer must be a tokenizer, a name or a list of words, not {type(tokenizer).__name__}.")
-    vocabulary = TokenizerVocabulary(tokenizer, whole_outputs=is_transformer(model) and model.config.is_encoder_decoder)
+    vocabulary = kind.vocabulary(model, tokenizer)
     return Subject(model, name, device, kind, vocabulary, tokenizer, kind.processor(model, reader))

@@ -1,57 +1,108 @@
-"""Run the real `generate` on a search's own inputs."""
+"""Run the real `generate` on what the user gave. Nothing that the search made of it is used."""
 
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from beamviz.models.prepare import call_keywords
+from beamviz.models.calling import own_call
+from beamviz.models.inputs import Source
+from beamviz.models.inputs.arrays import as_tensors
 from beamviz.models.session import Session
 from beamviz.record.entries import RULED_OUT, final_score
-from beamviz.record.settings import Settings
+from beamviz.record.settings import OWN, Settings
+from beamviz.store.modes import no_gradients
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """What the user asked for. `source` is None if only the record's arrays are left of it."""
+
+    source: Source | None
+    keywords: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Generated:
-    """What `generate` returned, without padding or filler rows, and the beams that it extended at each step."""
+    """What `generate` returned, without filler rows, and the beams that it extended at each step.
+
+    A row with no score may end in padding.
+    """
 
     sequences: list[tuple[int, ...]]
     scores: list[float | None]
     beams: list[set[tuple[int, ...]]]
 
 
-def run_generate(session: Session, settings: Settings) -> Generated:
-    """Call `generate`, seeded like the search, and leave the global random state as it was."""
-    prepared, device = session.prepared, session.device
-    outer = prepared.model if session.subject.is_function else session.subject.model
-    start, width = len(prepared.prompt.start), settings.num_beams
-    keywords = call_keywords(session.subject, outer, prepared.prompt, settings)
-    beams: list[set[tuple[int, ...]]] = []
+class _OwnDraws(TorchFunctionMode):
+    """Gives this thread's draws a generator of their own; seeding the global one would disturb other threads."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self._generator = generator
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.multinomial and kwargs.get("generator") is None:
+            kwargs = kwargs | {"generator": self._generator}
+        return func(*args, **kwargs)
+
+
+@no_gradients
+def run_generate(session: Session, call: Call, settings: Settings) -> Generated:
+    """Call `generate`, seeded like the search. Whatever it raises becomes a `ValueError`."""
+    subject, width = session.subject, settings.num_beams
+    model = session.prepared.model if subject.is_function else subject.model
+    seen: list[np.ndarray] = []
 
     def watch(ids: Tensor, scores: Tensor) -> Tensor:
-        beams.append(set(map(tuple, ids[:, start:].tolist())))
+        seen.append(ids.cpu().numpy().copy())
         return scores
 
-    keywords["logits_processor"].append(watch)
-    keywords |= {"return_dict_in_generate": True, "output_scores": True}
-    keywords |= session.subject.kind.check_keywords()
-    if session.subject.kind.n_best:
-        keywords["num_return_sequences"] = settings.chosen().get("num_return_sequences", width)
-    on_cpu = device.type == "cpu"
-    with torch.random.fork_rng([] if on_cpu else [device], device_type="cuda" if on_cpu else device.type):
-        seeded = torch.Generator(device).manual_seed(settings.seed or 0).get_state()
-        torch.set_rng_state(seeded) if on_cpu else torch.get_device_module(device).set_rng_state(seeded, device)
-        with session.subject.kind.calling():
-            output = outer.generate(**keywords)
+    try:
+        given = session.prepared.prompt.inputs if call.source is None else subject.kind.given(subject, call.source)
+        keywords = _keywords(session, call, settings) | as_tensors(given, model.dtype, subject.device)
+        keywords["logits_processor"].append(watch)
+        draws = _OwnDraws(torch.Generator(subject.device).manual_seed(settings.seed or 0))
+        with own_call(subject), draws if settings.do_sample else nullcontext():
+            output = model.generate(**keywords)
+    except Exception as error:
+        raise ValueError(f"generate itself fails on this call, with {type(error).__name__}: {error}") from error
 
-    rows = output.sequences[:, start:].tolist()
+    start = seen[0].shape[1]
+    rows, beams = output.sequences[:, start:].tolist(), [set(map(tuple, ids[:, start:].tolist())) for ids in seen]
     if width == 1:
-        return Generated([tuple(rows[0])], [None], beams)
+        return Generated(list(map(tuple, rows)), [None] * len(rows), beams)
     lengths = (output.beam_indices >= 0).sum(1).tolist()
-    penalty = settings.length_penalty
     real = [
         (tuple(row[:length]), score)
         for row, length, score in zip(rows, lengths, output.sequences_scores.tolist(), strict=True)
-        if length and min(score, final_score(score, length, -penalty)) > RULED_OUT / 2
+        if length and min(score, final_score(score, length, -settings.length_penalty)) > RULED_OUT / 2
     ]
     return Generated([row for row, _ in real], [score for _, score in real], beams)
+
+
+def _keywords(session: Session, call: Call, settings: Settings) -> dict[str, Any]:
+    """The user's keywords, with the width spelled out and whatever makes `generate` show its work."""
+    subject = session.subject
+    keywords = {name: value for name, value in call.keywords.items() if name not in OWN}
+    if "length_penalty" in keywords and keywords["length_penalty"] is None:  # generate takes no None for it
+        keywords["length_penalty"] = 1.0
+    if "num_beam_groups" in settings:  # the user switched the model's groups off, or there would be nothing to verify
+        keywords["num_beam_groups"] = 1
+    keywords["logits_processor"] = LogitsProcessorList(keywords.get("logits_processor") or [])
+    keywords["stopping_criteria"] = StoppingCriteriaList(keywords.get("stopping_criteria") or [])
+    if settings.stop_strings:
+        keywords["tokenizer"] = subject.tokenizer
+    count = settings.returns or settings.num_beams
+    keywords["num_return_sequences"] = count if subject.kind.n_best or settings.num_beams == 1 else 1
+    keywords |= {"num_beams": settings.num_beams, "return_dict_in_generate": True, "output_scores": True}
+    if subject.is_function:
+        keywords["use_cache"] = False
+    return subject.kind.finish_keywords(keywords, subject.device) | subject.kind.check_keywords()

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 
 from beamviz.models.alterations import TRANSIENT, foreign_hooks, refuse_transient_adapters
+from beamviz.models.calling import own_call
 from beamviz.models.function import FunctionModel
 from beamviz.models.inputs.arrays import as_tensors
 from beamviz.models.model_inputs import first_row
@@ -31,6 +32,8 @@ _ID_SETTINGS = (
     "force_words_ids",
     "suppress_tokens",
     "begin_suppress_tokens",
+    "prompt_ids",
+    "negative_prompt_ids",
 )
 
 
@@ -85,7 +88,7 @@ def _run_to_the_loop(subject: Subject, model: Any, keywords: dict[str, Any]) -> 
     refuse_transient_adapters(model)
     hooks = len(foreign_hooks(model))
     try:
-        with subject.kind.calling():
+        with own_call(subject):
             model.generate(custom_generate=_leave, **keywords)
     except _Start as start:
         if len(start.hooks) > hooks:
@@ -113,7 +116,9 @@ def call_keywords(subject: Subject, model: Any, prompt: Prompt, settings: Settin
         keywords["max_new_tokens"] = min(limit.value, (_context(model) or 2**31) - _start_length(prompt))
     if subject.is_function:
         keywords["use_cache"] = False
-    return keywords | as_tensors(prompt.inputs, model.dtype, subject.device)
+    return subject.kind.finish_keywords(keywords, subject.device) | as_tensors(
+        prompt.inputs, model.dtype, subject.device
+    )
 
 
 @no_gradients

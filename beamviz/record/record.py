@@ -137,6 +137,11 @@ class Record:
         else:
             self.changed_at = None if parent.changed_at is None else min(parent.changed_at, fork_at)
 
+    def notice(self, sentence: str | None) -> None:
+        """Add to the notices, once."""
+        if sentence and sentence not in self.notices:
+            self.notices += (sentence,)
+
     def settings_at(self, number: int) -> Settings:
         """The settings under which step `number` was taken."""
         record = self

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from beamviz.models.inputs import Source
 from beamviz.models.options import config_values, notices, resolve
+from beamviz.models.oracle import Call
 from beamviz.models.runner import Request
 from beamviz.models.session import Session, open_session
 from beamviz.models.subject import Subject
@@ -41,6 +42,9 @@ class Engine:
 
     def __init__(self, record: Record, session: Session | None, parent: "Engine | None" = None) -> None:
         self.record, self.parent = record, parent
+        self.call = Call(parent.call.source if parent else None, record.settings.chosen())
+        if parent and record.settings is parent.record.settings:
+            self.call = parent.call
         self.lock: threading.RLock = parent.lock if parent else threading.RLock()
         self._stepper = None if session is None else Stepper(session, record)
         if self._stepper is not None:
@@ -54,7 +58,9 @@ class Engine:
         session = open_session(subject, subject.kind.read(subject, source, settings), settings)
         tree, prompt = PrefixTree(), session.prepared.prompt
         record = Record(tree, tree.add_root(prompt.identity), prompt, subject.vocabulary, settings, session.execution)
-        return cls(record, session).with_notices()
+        engine = cls(record, session)
+        engine.call = Call(source.kept(), dict(given))
+        return engine.with_notices()
 
     @property
     def has_model(self) -> bool:
@@ -134,6 +140,9 @@ class Engine:
         step = self.stepper.commit(self.due, logits)
         self.stepper.session.stamp.confirm(last=step.stop_reason is not None)
         self.record.steps.append(step)  # the only write to the steps, so an interrupt leaves the last whole one
+        if step.stop_reason:
+            for best in self.record.results(step.number)[:1]:
+                self.record.notice(self.stepper.session.subject.kind.remark(self.record.vocabulary, best))
 
     def branch_at(self, number: int) -> "Engine":
         """The branch whose settings governed step `number`."""

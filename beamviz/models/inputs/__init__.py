@@ -6,10 +6,10 @@ from transformers.models.auto import modeling_auto
 
 from beamviz.models.inputs.image import Image, has_images
 from beamviz.models.inputs.speech import Speech
-from beamviz.models.inputs.text import Source, Text, is_text
+from beamviz.models.inputs.text import TENSOR_SETTINGS, Source, Text, is_text
 from beamviz.record.record import Prompt
 
-__all__ = ["SETTINGS", "Source", "Text", "has_images", "is_text", "kind_of_model", "kind_of_prompt"]
+__all__ = ["SETTINGS", "TENSOR_SETTINGS", "Source", "Text", "has_images", "is_text", "kind_of_model", "kind_of_prompt"]
 
 _TEXT, _SPEECH, _IMAGE = Text(), Speech(), Image()
 #: The settings that only some kinds take.

@@ -1,6 +1,8 @@
 """Whisper: a clip in place of a prompt, and a `generate` with ways of its own."""
 
 import logging
+import re
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +11,7 @@ import transformers
 
 from beamviz.models.inputs.arrays import read_arrays
 from beamviz.models.inputs.text import Source, Text
+from beamviz.models.inputs.timestamps import TIMESTAMP, TimedVocabulary, is_timestamp, with_timestamps_of
 from beamviz.models.subject import Subject
 from beamviz.record.record import Prompt
 from beamviz.record.settings import Settings
@@ -29,7 +32,7 @@ _CHATTY = ("generation.utils", "generation.configuration_utils", "models.whisper
 class Speech(Text):
     """See `Text` for what each member means."""
 
-    settings = ("language", "task", "return_timestamps")
+    settings = ("language", "task", "return_timestamps", "prompt_ids")
     n_best = False  # it returns the best text n times
     listens = True
 
@@ -38,6 +41,9 @@ class Speech(Text):
 
     def reader_classes(self) -> list[Any]:
         return [transformers.AutoProcessor]
+
+    def vocabulary(self, model: Any, tokenizer: Any) -> Vocabulary:
+        return TimedVocabulary(tokenizer, whole_outputs=True)
 
     def processor(self, model: Any, reader: Any) -> Any:
         extractor = getattr(reader, "feature_extractor", None)
@@ -70,8 +76,10 @@ class Speech(Text):
     def calling(self) -> Iterator[None]:
         loggers = [logging.getLogger(f"transformers.{name}") for name in _CHATTY]
 
+        thread = threading.get_ident()
+
         def keep(record: logging.LogRecord) -> bool:
-            return not any(words in record.getMessage() for words in _CHATTER)
+            return record.thread != thread or not any(words in record.getMessage() for words in _CHATTER)
 
         for logger in loggers:
             logger.addFilter(keep)
@@ -84,8 +92,33 @@ class Speech(Text):
     def check_keywords(self) -> dict[str, Any]:
         return {"force_unique_generate_call": True}  # or it goes on to a second window if it can
 
+    def given(self, subject: Subject, source: Source) -> Mapping[str, Any]:
+        from beamviz.models.audio import read_clip
+
+        if source.audio is None:
+            return source.prompt
+        rate = subject.processor.sampling_rate
+        samples = read_clip(source.audio, source.window, rate, subject.processor.chunk_length)
+        return subject.processor(samples, sampling_rate=rate, return_tensors="pt")
+
+    def remark(self, vocabulary: Vocabulary, best: Hypothesis) -> str | None:
+        stamps = "".join(
+            "t" if is_timestamp(vocabulary, token) else "w" for token in best.tokens if token not in vocabulary.special
+        )
+        if "tt" in stamps and not stamps.endswith("wt"):
+            return "The last segment is not closed, so generate would go on to decode a second window from its start."
+        return None
+
     def wanted(self, vocabulary: Vocabulary, text: str, tokens: tuple[int, ...], best: Hypothesis) -> tuple[int, ...]:
-        return tuple(vocabulary.encode(" " + text)) if best.text.startswith(" ") and text[:1].strip() else tokens
+        words = [token for token in best.tokens if not is_timestamp(vocabulary, token)]
+        if vocabulary.text(words).startswith(" "):  # each segment opens with a space
+            tokens = tuple(vocabulary.encode(re.sub(rf"(^|{TIMESTAMP})(?!{TIMESTAMP})(?=\S)", r"\1 ", text)))
+        if any(is_timestamp(vocabulary, token) for token in tokens):
+            return tokens
+        return with_timestamps_of(best.tokens, tokens, vocabulary)
 
     def code(self, prompt: Prompt) -> str:
-        return 'inputs = processor(samples, sampling_rate=16000, return_tensors="pt").to(model.device)  # mono samples'
+        if "decoder_input_ids" in prompt.inputs:
+            return super().code(prompt)
+        features = 'processor(samples, sampling_rate=16000, return_tensors="pt")'
+        return f"inputs = {features}.to(model.device, model.dtype)  # mono samples"

@@ -1,22 +1,28 @@
 """Text, chat messages and token ids: the input of most models, and the base of the other kinds."""
 
+import copy
 import math
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
 from beamviz.models.inputs.arrays import BATCH, read_arrays
-from beamviz.models.subject import Subject
+from beamviz.models.subject import Subject, is_transformer
+from beamviz.models.tokens import TokenizerVocabulary
 from beamviz.record.record import Prompt
 from beamviz.record.settings import Settings
 from beamviz.record.step import Hypothesis
 from beamviz.record.vocabulary import Vocabulary
 
+#: Settings that hold ids, and the shape of the tensor that `generate` takes.
+TENSOR_SETTINGS = {"prompt_ids": (-1,), "negative_prompt_ids": (1, -1), "negative_prompt_attention_mask": (1, -1)}
 _NO_MEDIA = "it needs an image-text model, with its processor as tokenizer=."
 
 
@@ -27,6 +33,28 @@ class Source:
     prompt: Any = None
     audio: Any = None
     window: Any = None
+
+    def kept(self) -> "Source | None":
+        """A copy that later edits of a list or tensor cannot reach. A file may go, so a clip's path is not kept."""
+        return (
+            None
+            if isinstance(self.audio, str | os.PathLike)
+            else replace(self, prompt=_kept(self.prompt), audio=_kept(self.audio))
+        )
+
+
+def _kept(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _kept(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_kept, value))
+    return (
+        value.detach().clone()
+        if isinstance(value, torch.Tensor)
+        else copy.copy(value)
+        if isinstance(value, np.ndarray)
+        else value
+    )
 
 
 def is_text(prompt: Any) -> bool:
@@ -74,6 +102,10 @@ class Text:
         """What loads the model's tokenizer or processor, best first."""
         return [transformers.AutoTokenizer]
 
+    def vocabulary(self, model: Any, tokenizer: Any) -> Vocabulary:
+        """How the model's tokens read."""
+        return TokenizerVocabulary(tokenizer, whole_outputs=is_transformer(model) and model.config.is_encoder_decoder)
+
     def processor(self, model: Any, reader: Any) -> Any:
         """`Subject.processor`, given the tokenizer or processor that was loaded or passed."""
         return None
@@ -109,6 +141,18 @@ class Text:
     def limit_keywords(self, settings: Settings) -> dict[str, Any]:
         """What keeps `generate` from warning about a `max_length` that is overruled in any case."""
         return {"max_length": None} if settings.max_new_tokens and settings.max_length else {}
+
+    def finish_keywords(self, keywords: dict[str, Any], device: torch.device) -> dict[str, Any]:
+        """The keywords with tensors where `generate` takes nothing else."""
+        return keywords | {
+            name: torch.as_tensor(keywords[name], device=device).view(shape)
+            for name, shape in TENSOR_SETTINGS.items()
+            if keywords.get(name) is not None
+        }
+
+    def remark(self, vocabulary: Vocabulary, best: Hypothesis) -> str | None:
+        """What the user should know about a search that returned `best`."""
+        return None
 
     def calling(self) -> AbstractContextManager[None]:
         """The context in which beamviz calls `generate`."""
