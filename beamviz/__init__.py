@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from beamviz import hashing, strategies
     from beamviz.api import Comparison, Search, compare, load
     from beamviz.auditing import Audit, audit
+    from beamviz.models.per_prefix import per_prefix
     from beamviz.record.explanation import Explanation
     from beamviz.record.step import Candidate, Hypothesis, Step
     from beamviz.store.map import TensorDictMap
@@ -28,6 +29,7 @@ __all__ = [
     "explore",
     "hashing",
     "load",
+    "per_prefix",
     "strategies",
 ]
 
@@ -35,6 +37,7 @@ __all__ = [
 _HOMES = {
     "api": ("Comparison", "Search", "compare", "load"),
     "auditing": ("Audit", "audit"),
+    "models.per_prefix": ("per_prefix",),
     "record.explanation": ("Explanation",),
     "record.step": ("Candidate", "Hypothesis", "Step"),
     "store.map": ("TensorDictMap",),

@@ -176,7 +176,7 @@ def test_refused_before_a_model_is_looked_for(settings, message):
 @pytest.mark.parametrize(
     ("prompt", "settings", "message"),
     [
-        ([4], {"guidance_scale": 2.0}, "guidance_scale"),
+        ([4], {"guidance_scale": 2.0, "strategy": "exact"}, "guidance_scale"),
         ([4], {"max_time": 1.0}, "max_time"),
         ([4], {"penalty_alpha": 0.6}, "penalty_alpha"),
         ([4], {"stop_strings": "."}, "tokenizer"),

@@ -59,7 +59,8 @@ def measured_course(engine: Engine, tokens: Sequence[int], scores: Scores) -> Co
     if known.outcome != "pruned" or known.rank is not None or known.step is None:
         return known
     step = engine.record.steps[known.step - 1]
-    rows, written, totals = Scorer(engine).step_again(known.step)
+    rows, written, scored = Scorer(engine).step_again(known.step)
+    totals = scored.scores.cpu().numpy() + rows["score"][:, None]
     own = np.flatnonzero((written == np.array(tokens[: known.step - 1])).all(1) & is_real(rows))
     total = totals[own, tokens[known.step - 1]].max() if len(own) else scores.sums[known.step - 1]
     rank = int((totals[is_real(rows)] > total).sum()) + 1

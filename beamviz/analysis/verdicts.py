@@ -77,10 +77,11 @@ def _obstacle(engine: Engine, tokens: tuple[int, ...], whole: bool) -> str | Non
     plan = scorer.plan
     if len(tokens) > plan.max_steps:
         return f"it takes {count(len(tokens), 'token')}, and {plan.limit} allows {plan.max_steps}"
-    for length in range(1, len(tokens)):
-        if scorer.ending(tokens[:length]) not in (End.NONE, End.LENGTH):
+    ends = scorer.endings(tokens)
+    for length, end in enumerate(ends[:-1], 1):
+        if end not in (End.NONE, End.LENGTH):
             return f"it would already end at step {length}, with {token_words(engine.record, tokens[:length])}"
-    if whole and not scorer.ending(tokens):
+    if whole and not any(ends[-1:]):
         return "there is no EOS token to end it with"
     return None
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from beamviz.analysis.reproducing import NoEquivalent, equivalent_settings
 from beamviz.models.oracle import Generated, run_generate
+from beamviz.models.usercode import with_copies
 from beamviz.record.record import Record
 from beamviz.record.step import Hypothesis
 from beamviz.record.vocabulary import quote
@@ -50,7 +51,7 @@ def verify(engine: Engine) -> Verification:
         raise
     except Exception as error:  # a user's processor may raise what it likes
         raise ValueError(f"The search fails, with {type(error).__name__}: {error}") from error
-    theirs = run_generate(session, call, settings)
+    theirs = run_generate(session, replace(call, keywords=with_copies(call.keywords, engine.holdings)), settings)
     ours = record.results(len(record.steps))
     ours = ours if session.subject.kind.n_best or settings.num_beams == 1 else ours[:1]
     oracle = f"generate with num_beams={settings.num_beams}"

@@ -68,7 +68,7 @@ def _explain(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) ->
     plan = scorer.plan
     if len(tokens) > plan.max_steps:
         return judge(engine, tokens, text, whole)
-    if end := scorer.ending(tokens):
+    if tokens and (end := scorer.endings(tokens)[-1]):
         return judge(engine, tokens, text, whole or end != End.LENGTH)
     if not whole or not plan.eos:
         return judge(engine, tokens, text, whole)

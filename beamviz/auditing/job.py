@@ -2,6 +2,7 @@
 
 import unicodedata
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from beamviz.models.fast.kernels import repeatable_kernels
 from beamviz.models.inputs import Source
 from beamviz.models.options import notices, resolve
 from beamviz.models.subject import Subject
+from beamviz.models.usercode import Holdings, hold
 from beamviz.record.archive import encode_value
 from beamviz.search.engine import Engine
 from beamviz.strategies import Plan
@@ -30,6 +32,11 @@ class Job:
     widths: tuple[int, ...]
     complete: bool | None
     settings: dict[str, Any]
+
+    @cached_property
+    def _holdings(self) -> Holdings:
+        """The user's code as it was before any row, which is how every row gets it."""
+        return hold(resolve(self.subject, self.settings | {"num_beams": self.widths[0]}), {}, {}, 0)
 
     def check(self) -> list[str]:
         """Refuse settings that would fail for every row, and return the notices that hold at every width."""
@@ -60,10 +67,12 @@ class Job:
         """The search for one source."""
         settings = self.settings | {"num_beams": width}
         if self.subject.kind.listens:
-            return Engine.create(self.subject, Source(audio=source), settings)
+            return Engine.create(self.subject, Source(audio=source), settings, self._holdings)
         if self.prefix and not isinstance(source, str):
             raise ValueError("A prefix cannot be put before token ids.")
-        return Engine.create(self.subject, Source(self.prefix + source if self.prefix else source), settings)
+        return Engine.create(
+            self.subject, Source(self.prefix + source if self.prefix else source), settings, self._holdings
+        )
 
     def wanted(self, reference: Any) -> Any:
         """The reference as the model would write it: a continuation's first word follows a space."""

@@ -18,12 +18,9 @@ _DEFAULTS = {"do_sample": False, "length_penalty": 1.0, "early_stopping": False}
 _ALWAYS_ON = ("top_k",)
 _NEUTRAL = _DEFAULTS | {"diversity_penalty": 0, "temperature": 1, "top_p": 1, "min_length": 0, "min_new_tokens": 0}
 
-_KEEPS_STATE = "it keeps state between steps, so it cannot be rewound"
 _OTHER_ALGORITHM = "it selects another decoding algorithm"
 #: Setting -> (its harmless value besides None, why any other is refused).
 _REFUSED: dict[str, tuple[Any, str]] = {
-    "guidance_scale": (1, _KEEPS_STATE),
-    "negative_prompt_ids": (None, _KEEPS_STATE),
     "max_time": (None, "a search that is stepped by hand has no running time; use max_new_tokens"),
     "token_healing": (False, "it rewrites the prompt; heal the prompt first"),
     "constraints": (None, "use force_words or force_words_ids"),
@@ -56,7 +53,7 @@ _IDLE = {name for name in _KNOWN - set(_REFUSED) if name.startswith(("output_", 
 
 def check_names(settings: Mapping[str, Any]) -> None:
     """Refuse a keyword that is no setting, and suggest the one that was probably meant."""
-    known = _KNOWN | {*OWN, *CODE, *inputs.SETTINGS, *_REFUSED, "generation_config"}
+    known = _KNOWN | {*OWN, *CODE, *inputs.SETTINGS, *inputs.TENSOR_SETTINGS, *_REFUSED, "generation_config"}
     for name in settings.keys() - known:
         if name in ("attention_mask", "decoder_input_ids", "input_ids", "inputs_embeds", "pixel_values"):
             raise TypeError(f"{name} belongs in the prompt: pass a dict such as a tokenizer returns.")
@@ -113,6 +110,10 @@ def without_effect(settings: Settings) -> dict[str, str]:
         reasons |= dict.fromkeys(("length_penalty", "early_stopping"), "one beam has no rivals; raise num_beams")
     if strategy in ("stochastic", "exact"):
         reasons["early_stopping"] = f"{strategy} search has its own stopping rule"
+    if settings.value("stopping_criteria"):
+        del reasons["output_scores"], reasons["return_dict_in_generate"]
+    if settings.value("guidance_scale", 1) == 1:
+        reasons |= dict.fromkeys(("negative_prompt_ids", "negative_prompt_attention_mask"), "set guidance_scale")
     if strategy != "exact":
         reasons["node_budget"] = 'it bounds only strategy="exact"'
     if settings.num_beam_groups == 1:
@@ -146,6 +147,8 @@ def generate_keywords(settings: Settings) -> dict[str, Any]:
     if settings.strategy == "stochastic":
         warped = any(settings.value(name) is not None for name in WARPERS)
         keywords |= {"do_sample": True, "top_k": settings.top_k} if warped else {"do_sample": False}
+    if settings.value("stopping_criteria") and settings.shows_scores:
+        keywords |= {"output_scores": True, "return_dict_in_generate": True}
     return {"num_beams": settings.num_beams} | keywords
 
 

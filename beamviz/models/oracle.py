@@ -12,10 +12,11 @@ from torch.overrides import TorchFunctionMode
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from beamviz.models.calling import own_call
+from beamviz.models.criteria import Criterion
 from beamviz.models.inputs import Source
 from beamviz.models.inputs.arrays import as_tensors
 from beamviz.models.session import Session
-from beamviz.record.entries import RULED_OUT, final_score
+from beamviz.record.entries import RULED_OUT, End, final_score
 from beamviz.record.settings import OWN, Settings
 from beamviz.store.modes import no_gradients
 
@@ -67,7 +68,7 @@ def run_generate(session: Session, call: Call, settings: Settings) -> Generated:
 
     try:
         given = session.prepared.prompt.inputs if call.source is None else subject.kind.given(subject, call.source)
-        keywords = _keywords(session, call, settings) | as_tensors(given, model.dtype, subject.device)
+        keywords: dict[str, Any] = _keywords(session, call, settings) | as_tensors(given, model.dtype, subject.device)
         keywords["logits_processor"].append(watch)
         draws = _OwnDraws(torch.Generator(subject.device).manual_seed(settings.seed or 0))
         with own_call(subject), draws if settings.do_sample else nullcontext():
@@ -88,6 +89,13 @@ def run_generate(session: Session, call: Call, settings: Settings) -> Generated:
     return Generated([row for row, _ in real], [score for _, score in real], beams)
 
 
+def _blind(criterion: Any) -> Any:
+    """A criterion that gets no scores, as in a call that does not ask for them."""
+    if Criterion.of(criterion).end != End.STOPPING_CRITERIA:
+        return criterion
+    return lambda ids, _, **more: criterion(ids, None, **more)
+
+
 def _keywords(session: Session, call: Call, settings: Settings) -> dict[str, Any]:
     """The user's keywords, with the width spelled out and whatever makes `generate` show its work."""
     subject = session.subject
@@ -97,7 +105,8 @@ def _keywords(session: Session, call: Call, settings: Settings) -> dict[str, Any
     if "num_beam_groups" in settings:  # the user switched the model's groups off, or there would be nothing to verify
         keywords["num_beam_groups"] = 1
     keywords["logits_processor"] = LogitsProcessorList(keywords.get("logits_processor") or [])
-    keywords["stopping_criteria"] = StoppingCriteriaList(keywords.get("stopping_criteria") or [])
+    criteria = keywords.get("stopping_criteria") or []
+    keywords["stopping_criteria"] = StoppingCriteriaList(criteria if settings.shows_scores else map(_blind, criteria))
     if settings.stop_strings:
         keywords["tokenizer"] = subject.tokenizer
     count = settings.returns or settings.num_beams

@@ -11,18 +11,17 @@ from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCr
 
 from beamviz.models.alterations import TRANSIENT, foreign_hooks, refuse_transient_adapters
 from beamviz.models.calling import own_call
+from beamviz.models.criteria import Criterion
 from beamviz.models.function import FunctionModel
 from beamviz.models.inputs.arrays import as_tensors
 from beamviz.models.model_inputs import first_row
 from beamviz.models.options import generate_keywords
-from beamviz.models.rules import Rule, name_processors
+from beamviz.models.processors import Processor, name_processors
 from beamviz.models.subject import Subject
-from beamviz.record.entries import End
 from beamviz.record.record import Prompt
 from beamviz.record.settings import MAX_STEPS, Settings
 from beamviz.store.modes import no_gradients
 
-_END_OF = {"EosTokenCriteria": End.EOS, "StopStringCriteria": End.STOP_STRING, "MaxLengthCriteria": End.LENGTH}
 _ID_SETTINGS = (
     "eos_token_id",
     "forced_bos_token_id",
@@ -45,20 +44,15 @@ class Prepared:
     device: torch.device
     prepare_inputs: Callable[..., dict[str, Any]]
     prompt: Prompt
-    processors: list[tuple[str, Rule]]
-    criteria: list[tuple[End, Callable[..., Tensor]]]
+    processors: list[Processor]
+    criteria: list[Criterion]
     model_kwargs: dict[str, Any]
     max_steps: int
     eos: tuple[int, ...]
     pad: int | None
     vocab_size: int
-
-    def ends(self, ids: Tensor) -> Tensor:
-        """For each row of `ids`, the `End` that it meets."""
-        ends = torch.zeros(len(ids), dtype=torch.int64, device=ids.device)
-        for end, criterion in self.criteria:  # highest first, so that the lowest has the last word
-            ends.masked_fill_(torch.as_tensor(criterion(ids, None), dtype=torch.bool, device=ids.device), int(end))
-        return ends
+    is_function: bool
+    shows_scores: bool
 
 
 class _Start(Exception):
@@ -147,19 +141,20 @@ def prepare(subject: Subject, prompt: Prompt, settings: Settings) -> Prepared:
                 "Whisper samples only with num_beams=1, do_sample=True and a temperature."
             )
     eos = () if config.eos_token_id is None else tuple(np.ravel(config.eos_token_id).tolist())
-    ends = [(_END_OF.get(type(criterion).__name__, End.STOPPING_CRITERIA), criterion) for criterion in criteria]
     return Prepared(
         model=start.model,
         device=subject.device,
         prepare_inputs=start.prepare_inputs,
         prompt=replace(prompt, start=tuple(ids[0].tolist())),
         processors=name_processors(start.processors, settings),
-        criteria=sorted(ends, key=lambda pair: -pair[0]),
+        criteria=list(map(Criterion.of, criteria)),
         model_kwargs=model_kwargs,
         max_steps=(criteria.max_length or config.max_length) - ids.shape[1],
         eos=eos,
         pad=next(iter(eos), None) if config.pad_token_id is None else config.pad_token_id,
         vocab_size=vocab_size,
+        is_function=subject.is_function,
+        shows_scores=settings.shows_scores,
     )
 
 

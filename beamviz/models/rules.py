@@ -1,6 +1,6 @@
 """Apply logits processors one at a time, so that a change of score can be laid at a setting's door."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,67 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from beamviz.models.criteria import Criteria
+from beamviz.models.prepare import Prepared
+from beamviz.models.processors import Processor
+from beamviz.models.reordering import ReorderWatch
+from beamviz.models.usercode import Holdings, Original, Use
 from beamviz.record.entries import NO_RULE, RULED_OUT
 from beamviz.record.record import Steering
-from beamviz.record.settings import Settings, describe_code
-
-_SETTING_OF = {
-    "SequenceBiasLogitsProcessor": "sequence_bias",
-    "EncoderRepetitionPenaltyLogitsProcessor": "encoder_repetition_penalty",
-    "RepetitionPenaltyLogitsProcessor": "repetition_penalty",
-    "NoRepeatNGramLogitsProcessor": "no_repeat_ngram_size",
-    "EncoderNoRepeatNGramLogitsProcessor": "encoder_no_repeat_ngram_size",
-    "NoBadWordsLogitsProcessor": "bad_words_ids",
-    "MinLengthLogitsProcessor": "min_length",
-    "MinNewTokensLengthLogitsProcessor": "min_new_tokens",
-    "PrefixConstrainedLogitsProcessor": "prefix_allowed_tokens_fn",
-    "ForcedBOSTokenLogitsProcessor": "forced_bos_token_id",
-    "ForcedEOSTokenLogitsProcessor": "forced_eos_token_id",
-    "InfNanRemoveLogitsProcessor": "remove_invalid_values",
-    "ExponentialDecayLengthPenalty": "exponential_decay_length_penalty",
-    "SuppressTokensLogitsProcessor": "suppress_tokens",
-    "SuppressTokensAtBeginLogitsProcessor": "begin_suppress_tokens",
-    "TemperatureLogitsWarper": "temperature",
-    "TopHLogitsWarper": "top_h",
-    "TopKLogitsWarper": "top_k",
-    "TopPLogitsWarper": "top_p",
-    "MinPLogitsWarper": "min_p",
-    "TypicalLogitsWarper": "typical_p",
-    "EpsilonLogitsWarper": "epsilon_cutoff",
-    "EtaLogitsWarper": "eta_cutoff",
-    "WatermarkLogitsProcessor": "watermarking_config",
-    "LogitNormalization": "renormalize_logits",
-    "WhisperTimeStampLogitsProcessor": "return_timestamps",
-}
-_STATEFUL = ("SynthIDTextWatermarkLogitsProcessor", "UnbatchedClassifierFreeGuidanceLogitsProcessor")
 
 Rule = Callable[[Tensor, Tensor], Tensor]
-
-
-def name_processors(processors: Sequence[Any], settings: Settings) -> list[tuple[str, Rule]]:
-    """Each processor with the setting that made it or, if it is the user's own, its class."""
-    own = settings.logits_processor
-    named: list[tuple[str, Rule]] = []
-    for processor in processors:
-        kind = type(processor).__name__
-        if kind in _STATEFUL:
-            raise ValueError(f"{kind} is not supported: it keeps state between steps, so it cannot be rewound.")
-        if any(processor is other for other in own):
-            named.append((describe_code(processor), _on_a_copy(processor)))
-        # From min_new_tokens, generate also derives a min_length that does the very same.
-        elif kind != "MinLengthLogitsProcessor" or not settings.min_new_tokens:
-            named.append((_SETTING_OF.get(kind, kind), processor))
-    return named
-
-
-def _on_a_copy(processor: Rule) -> Rule:
-    def apply(ids: Tensor, scores: Tensor) -> Tensor:
-        result = processor(ids, scores.clone())  # users' processors often write in place
-        if not isinstance(result, Tensor) or result.shape != scores.shape:
-            raise ValueError(f"{describe_code(processor)} must return scores of shape {list(scores.shape)}.")
-        return result.float()
-
-    return apply
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
@@ -92,35 +40,61 @@ class Scored:
 class Rules:
     """A search's rules in order: a fork's bans, the processors, and a fork's forced text, which overrides the rest.
 
+    Some may keep state, so an instance goes through the steps once and in order; `fresh` gives another.
+
     Parameters
     ----------
     on_logits
         Give the processors logits and normalise afterwards, as `generate` does with one beam.
-    may_be_empty
-        The model may rule out every token, as a hand-made table can.
+    borrows
+        Whether the user's own objects may be called, and not only copies.
     """
 
     def __init__(
-        self,
-        processors: list[tuple[str, Rule]],
-        steering: Steering,
-        prompt_length: int,
-        on_logits: bool,
-        may_be_empty: bool,
+        self, prepared: Prepared, steering: Steering, holdings: Holdings, on_logits: bool, borrows: bool = True
     ) -> None:
-        self._steering, self._prompt_length = steering, prompt_length
-        self._may_be_empty = may_be_empty
-        self._chain = [("ban", self._ban)] * bool(steering.bans) + processors
+        self._prepared, self._steering, self._holdings = prepared, steering, holdings
+        self._on_logits, self._borrows, self._prompt_length = on_logits, borrows, len(prepared.prompt.start)
+        self._watches: list[tuple[str, ReorderWatch]] = []
+        self._uses: list[Use] = []
+        self._chain: list[tuple[str, Rule]] = [("ban", self._ban)] if steering.bans else []
+        self._chain += [(processor.name, self._rule(processor)) for processor in prepared.processors]
         self._normalises = on_logits and bool(self._chain)
-        self.names = (*(name for name, _ in self._chain), *[""] * self._normalises, *["force"] * bool(steering.force))
+        self.criteria = Criteria(prepared.criteria, lambda code: self._use(code, ahead=1), prepared.shows_scores)
+        names = [name for name, _ in self._chain]
+        if self._normalises:
+            names.append("")
+        self.names = (*names, "force") if steering.force else tuple(names)
+
+    @property
+    def originals(self) -> list[Original]:
+        """The code that may keep state."""
+        return [use.original for use in self._uses]
+
+    def fresh(self, *, borrows: bool = False) -> "Rules":
+        """The same rules, as they were before the first step."""
+        return Rules(self._prepared, self._steering, self._holdings, self._on_logits, borrows)
+
+    def are_undisturbed(self) -> bool:
+        """Whether nothing but this instance has moved their state."""
+        return all(use.is_undisturbed() for use in self._uses)
+
+    def broken_by_reordering(self) -> list[tuple[str, Original, int]]:
+        """The rules shown to give a beam another beam's scores, with their code and the first such step."""
+        return [
+            (name, watch.use.original, watch.broke_at - self._prompt_length + 1)
+            for name, watch in self._watches
+            if watch.broke_at is not None
+        ]
 
     def apply(self, ids: Tensor, logits: Tensor) -> Scored:
         """Score the next token of each row of `ids`."""
         logits = logits.float()
-        raw = _log_softmax(logits) if self._may_be_empty else logits.log_softmax(-1)
-        if not self.names:
-            return Scored(raw, raw, [])
-        return self.apply_to(ids, logits if self._normalises else raw, raw)
+        # Only a hand-made table may rule out every token.
+        raw = _log_softmax(logits) if self._prepared.is_function else logits.log_softmax(-1)
+        scored = self.apply_to(ids, logits if self._normalises else raw, raw) if self.names else Scored(raw, raw, [])
+        self.criteria.see(scored.stages[len(self._chain)] if self._chain else logits if self._on_logits else raw)
+        return scored
 
     def apply_to(self, ids: Tensor, start: Tensor, raw: Tensor) -> Scored:
         """Run the rules from given scores."""
@@ -149,6 +123,31 @@ class Rules:
         """The rules that removed any token of the chosen rows."""
         alive = [(stage > RULED_OUT / 2).sum(1).cpu().numpy()[rows].sum() for stage in scored.stages]
         return list(dict.fromkeys(name for i, name in enumerate(self.names) if alive[i + 1] < alive[i]))
+
+    def _use(self, code: Any, ahead: int = 0, build: Any = None) -> Use:
+        held = self._holdings.get(id(code))
+        original, since = (Original(code), 0) if held is None else (held.original, held.since)
+        self._uses.append(Use(original, self._prompt_length + since + ahead, self._borrows and held is not None, build))
+        return self._uses[-1]
+
+    def _rule(self, processor: Processor) -> Rule:
+        if processor.is_pure:
+            return processor.code
+        use = self._use(processor.code, build=processor.build)
+        watch = ReorderWatch(use)
+        self._watches.append((processor.name, watch))
+
+        def apply(ids: Tensor, scores: Tensor) -> Tensor:
+            if not use.applies(ids):
+                return scores
+            result = use(ids, scores.clone())  # users' processors often write in place
+            if not isinstance(result, Tensor) or result.shape != scores.shape:
+                raise ValueError(f"{processor.name} must return scores of shape {list(scores.shape)}.")
+            if processor.build is None:
+                watch.check(ids, scores, result.float())
+            return result.float()
+
+        return apply
 
     def _ban(self, ids: Tensor, scores: Tensor) -> Tensor:
         scores = scores.clone()

@@ -124,6 +124,11 @@ class Settings(Mapping[str, Setting]):
         """How many results the user asked for."""
         return self.chosen().get("num_return_sequences")
 
+    @property
+    def shows_scores(self) -> bool:
+        """Whether stopping criteria get the scores, as they do in `generate` when it is asked to return them."""
+        return False not in (self.chosen().get("output_scores"), self.chosen().get("return_dict_in_generate"))
+
     def same_as(self, other: "Settings") -> bool:
         """Whether the values are equal, wherever they came from."""
         return self is other or all(self.value(name) == other.value(name) for name in {*self, *other})
@@ -198,6 +203,7 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "length_penalty": (lambda value: _number(value) and abs(value) <= 8, "a number from -8 to 8"),
     "diversity_penalty": (lambda value: _number(value) and value >= 0, "a number from 0 up"),
     "temperature": (lambda value: _number(value) and value >= 0, "a number from 0 up"),
+    "guidance_scale": (_number, "a number"),
     "repetition_penalty": _POSITIVE,
     "encoder_repetition_penalty": _POSITIVE,
     **dict.fromkeys(("top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"), _SHARE),

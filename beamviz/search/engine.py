@@ -14,11 +14,13 @@ from beamviz.models.oracle import Call
 from beamviz.models.runner import Request
 from beamviz.models.session import Session, open_session
 from beamviz.models.subject import Subject
+from beamviz.models.usercode import Holdings, hold
 from beamviz.record.entries import Frontier, final_score, is_real, no_entries
 from beamviz.record.record import Record, Steering
 from beamviz.record.settings import Settings
 from beamviz.record.step import Step
 from beamviz.search.history import step_due
+from beamviz.search.statefulness import reordering_notices
 from beamviz.search.stepper import Due, Stepper
 from beamviz.store.modes import no_gradients
 from beamviz.store.tree import PrefixTree
@@ -40,27 +42,37 @@ class Engine:
     #: The step that `request` last asked for.
     due: Due
 
-    def __init__(self, record: Record, session: Session | None, parent: "Engine | None" = None) -> None:
+    def __init__(
+        self,
+        record: Record,
+        session: Session | None,
+        parent: "Engine | None" = None,
+        call: Call | None = None,
+        holdings: Holdings | None = None,
+    ) -> None:
         self.record, self.parent = record, parent
-        self.call = Call(parent.call.source if parent else None, record.settings.chosen())
-        if parent and record.settings is parent.record.settings:
-            self.call = parent.call
         self.lock: threading.RLock = parent.lock if parent else threading.RLock()
-        self._stepper = None if session is None else Stepper(session, record)
+        self.call = call or Call(None, record.settings.chosen())
+        if holdings is None:
+            holdings = hold(record.settings, parent.holdings if parent else {}, {}, record.fork_at)
+        self.holdings: Holdings = holdings
+        self.proved = 0  # how many steps the user's code has been shown to repeat
+        self._stepper = None if session is None else Stepper(session, record, holdings)
         if self._stepper is not None:
             record.shape = self._stepper.traits.shape
         self._baseline: Engine | None = None
 
     @classmethod
-    def create(cls, subject: Subject, source: Source, given: Mapping[str, Any]) -> "Engine":
-        """A new search, before its first step."""
+    def create(
+        cls, subject: Subject, source: Source, given: Mapping[str, Any], known: Holdings | None = None
+    ) -> "Engine":
+        """A new search, before its first step. `known` holds code that other searches may already have run."""
         settings = resolve(subject, given)
         session = open_session(subject, subject.kind.read(subject, source, settings), settings)
         tree, prompt = PrefixTree(), session.prepared.prompt
         record = Record(tree, tree.add_root(prompt.identity), prompt, subject.vocabulary, settings, session.execution)
-        engine = cls(record, session)
-        engine.call = Call(source.kept(), dict(given))
-        return engine.with_notices()
+        holdings = hold(settings, known or {}, {}, 0)
+        return cls(record, session, None, Call(source.kept(), dict(given)), holdings).with_notices()
 
     @property
     def has_model(self) -> bool:
@@ -135,11 +147,13 @@ class Engine:
     def commit(self, logits: Tensor) -> None:
         """Take the step that `request` asked for."""
         if self.due.taken < len(self.record.steps):
-            self.stepper.rehearse(self.due, logits)
+            self.stepper.rehearse(self.due, logits, self.record.steps[self.due.taken])
             return
         step = self.stepper.commit(self.due, logits)
         self.stepper.session.stamp.confirm(last=step.stop_reason is not None)
         self.record.steps.append(step)  # the only write to the steps, so an interrupt leaves the last whole one
+        for notice in reordering_notices(self.stepper.rules, self.record.settings.num_beams):
+            self.record.notice(notice)
         if step.stop_reason:
             for best in self.record.results(step.number)[:1]:
                 self.record.notice(self.stepper.session.subject.kind.remark(self.record.vocabulary, best))
@@ -188,7 +202,9 @@ class Engine:
             twins={},
         )
         fork.attach(record, position)
-        return Engine(fork, session, self).with_notices()
+        call = Call(self.call.source, settings.chosen()) if changes else self.call
+        engine = Engine(fork, session, self, call, hold(settings, self.holdings, changes, position))
+        return engine.with_notices() if changes else engine
 
     def baseline(self) -> "Engine":
         """The plain beam search that an exact search is measured against."""

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from beamviz.models.runner import Request
 from beamviz.record.entries import no_entries
 from beamviz.search.randomness import NO_STATE
 from beamviz.search.stepper import Due
@@ -22,8 +23,10 @@ def step_due(engine: "Engine", taken: int) -> Due:
     changed_at = record.changed_at or 0
     if taken < changed_at:
         rows = engine.frontier(changed_at).rows
-        ancestors = record.tree.lineage(rows["key"])[0][:, taken].numpy()
-        return Due(*stepper.request(ancestors), taken, None, record.steps, NO_STATE, no_entries())
+        paths, tokens = stepper.trail.follow(rows["key"])
+        request = Request(stepper.session.ids(tokens[:, :taken]), paths[:, : taken + 1])
+        led_to = stepper.session.ids(tokens[:, : taken + 1])
+        return Due(request, tokens[:, :taken], taken, None, record.steps, NO_STATE, no_entries(), led_to)
     state = record.steps[taken - 1].random_state if taken else NO_STATE
     if taken == changed_at and record.settings.seed != record.settings_at(taken).seed:
         state = NO_STATE

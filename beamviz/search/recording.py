@@ -29,7 +29,7 @@ class Observed:
     entries, log_probs
         The candidates, all pruned so far, and the model's own log-probability of each.
     outlook
-        ``[rows, shown]``: each row's best tokens before the rules, then its best after them.
+        ``[real rows, shown]``: each row's best tokens before the rules, then its best after them.
     """
 
     answer: dict[str, np.ndarray]
@@ -58,7 +58,7 @@ class Recorder:
         picks, blame = Picks.among(host), self._rules.blame(host["trace"])
         entries = self._entries(turn.depth, host["key"], picks, host["trace"][1, :count], blame[:count])
         outlook = _outlook(turn.frontier.rows["key"], host["likely"], host["trace"][:, count:], blame[count:])
-        return Observed(host, picks, entries, host["trace"][0, :count], outlook)
+        return Observed(host, picks, entries, host["trace"][0, :count], outlook[self._shown(turn)])
 
     def outlook(self, scored: Scored) -> np.ndarray:
         """The outlook of a first row that belongs to no step."""
@@ -87,12 +87,16 @@ class Recorder:
             evicted=tuple(key for key in turn.frontier.finished["key"].tolist() if key not in pooled),
             stop_reason=stop,
             entries=np.concatenate([entries, banned]) if len(banned) else entries,
-            outlook=seen.outlook[is_real(rows)].ravel(),
+            outlook=seen.outlook.ravel(),
             frontier=frontier,
             rules=self._rule_names,
             random_state=random_state,
             tree=self._tree,
         )
+
+    def _shown(self, turn: Turn) -> np.ndarray:
+        """The places of the rows whose outlook is kept."""
+        return np.flatnonzero(is_real(turn.frontier.rows))
 
     def _likely(self, scored: Scored) -> Tensor:
         tables = (scored.raw, scored.scores) if self._rules.names else (scored.raw,)
@@ -115,11 +119,11 @@ class Recorder:
         """Add the removed tokens that would have beaten the `lowest` candidate, or were a beam's first choice."""
         if not self._rules.names:
             return no_entries()
-        rows, top = turn.frontier.rows, outlook[:, : min(OUTLOOK_SIZE, turn.raw.shape[1])]
+        rows, top = turn.frontier.rows[self._shown(turn)], outlook[:, : min(OUTLOOK_SIZE, turn.raw.shape[1])]
         would_be = rows["score"][:, None] + top["before"]
         notable = (would_be > lowest) | (np.arange(top.shape[1]) == 0)
         forced = top["rule"] == (self._rules.names.index("force") if "force" in self._rules.names else -2)
-        found = notable & (top["after"] <= RULED_OUT / 2) & (top["rule"] >= 0) & is_real(rows)[:, None] & ~forced
+        found = notable & (top["after"] <= RULED_OUT / 2) & (top["rule"] >= 0) & ~forced
         if not found.any():
             return no_entries()
         chosen = np.argsort(-would_be[found], kind="stable")[: max(4, self._plan.width)]

@@ -1,26 +1,29 @@
 """What an analysis may ask of a search's model and rules. Nothing here takes a step."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from beamviz.models.rules import Scored
-from beamviz.record.entries import End
+from beamviz.models.rules import Rules, Scored
+from beamviz.record.entries import RULED_OUT, End, Fate, is_real
 from beamviz.record.step import NextToken
 from beamviz.search.engine import Engine
+from beamviz.search.history import step_due
 from beamviz.search.stepper import Stepper
 from beamviz.store.modes import no_gradients
 
 
 @dataclass(frozen=True)
 class TokenScore:
-    """A token's log-probability from the model and after the rules, and the rule that changed it most."""
+    """A token's log-probability from the model and after the rules, the rule that changed it most, and its `End`."""
 
     raw: float
     after: np.float32
     rule: str | None
+    end: End | None
 
 
 class Scorer:
@@ -32,40 +35,57 @@ class Scorer:
         self.vocab_size = stepper.session.prepared.vocab_size
         self._engine, self._session, self._record = engine, stepper.session, engine.record
 
-    def ending(self, tokens: Sequence[int]) -> End:
-        """The `End` that a text meets at its last token."""
-        session = self._engine.branch_at(len(tokens)).stepper.session
-        return End(int(session.prepared.ends(session.ids([tokens]))[0])) if tokens else End.NONE
-
-    def along(self, tokens: Sequence[int]) -> Iterator[TokenScore]:
-        """The score of each token in turn."""
-        ids, logits = self._session.ids([tokens]), self._session.logits_along(tokens[:-1], len(tokens))
-        for place, token in enumerate(tokens):
-            stepper = self._engine.branch_at(place + 1).stepper
-            scored = _score_alone(stepper, ids[:, : len(self._record.prompt.start) + place], logits[place])
-            trace = scored.trace(ids.new_zeros(1), ids.new_tensor([token])).cpu().numpy()
-            blamed = stepper.rules.blame(trace)[0]
-            yield TokenScore(float(trace[0, 0]), trace[1, 0], stepper.rules.names[blamed] if blamed >= 0 else None)
+    def endings(self, tokens: Sequence[int]) -> list[End]:
+        """The `End` that a text meets at each of its tokens."""
+        ends = []
+        if any(self._stepper(place).rules.criteria.uses for place in range(len(tokens))):
+            ends = [score.end or End.NONE for score in self.along(tokens)]
+        ids, start = self._session.ids([tokens]), len(self._record.prompt.start)
+        for place in range(len(ends), len(tokens)):
+            ends.append(End(int(self._stepper(place).rules.criteria.ends(ids[:, : start + place + 1], 0)[0])))
+        return ends
 
     @no_gradients
-    def step_again(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows that a step extended, what each had written, and ``[rows, vocab]`` sums of all continuations."""
-        engine = self._engine.branch_at(number)
-        again = engine.branch(number - 1, {}, engine.record.steering, "again")
-        logits = again.catch_up()
-        due = again.due
-        assert due.frontier is not None
-        rows, scored = due.frontier.rows, again.stepper.rules.apply(due.request.ids, logits)
-        return rows, due.tokens, scored.scores.cpu().numpy() + rows["score"][:, None]
+    def along(self, tokens: Sequence[int]) -> list[TokenScore]:
+        """The score of each token in turn, up to the first that is ruled out."""
+        record, logits = self._record, self._session.logits_along(tokens[:-1], len(tokens))
+        keys = record.tree.spell(record.root, tokens)
+        has_code = (
+            self._prove_repeatable() and record.settings.num_beam_groups == 1
+        )  # groups add a penalty of their own
+        recorded = self._as_the_search_saw_it(tokens, keys, logits) if has_code else []
+        if recorded and (
+            (len(recorded) == len(tokens) and recorded[-1].end is not None) or not recorded[-1].after > RULED_OUT / 2
+        ):
+            return recorded
+        found = []
+        for place, (rules, scored, end) in enumerate(self._lead(tokens, logits)):
+            score = recorded[place] if place < len(recorded) else _read(rules, scored, 0, tokens[place], end)
+            found.append(replace(score, end=end) if score.end is None else score)
+            if not found[-1].after > RULED_OUT / 2:
+                break
+        return found
 
+    @no_gradients
+    def step_again(self, number: int) -> tuple[np.ndarray, np.ndarray, Scored]:
+        """The rows that a step extended, what each had written, and their scores."""
+        again = self._again(number - 1)
+        logits, due = again.catch_up(), again.due
+        assert due.frontier is not None
+        return due.frontier.rows, due.tokens, again.stepper.rules.apply(due.request.ids, logits)
+
+    @no_gradients
     def next_tokens(self, key: int) -> list[NextToken]:
         """The likeliest tokens after a node that the search did not extend."""
         tokens = self._record.tree.tokens(key)
-        stepper = self._engine.branch_at(len(tokens) + 1).stepper
+        stepper = self._stepper(len(tokens))
         if len(tokens) >= stepper.plan.max_steps:
             return []
-        scored = _score_alone(stepper, self._session.ids([tokens]), self._session.logits_along(tokens, 1))
-        return self._record.read_outlook(stepper.recorder.outlook(scored), stepper.rules.names)
+        skipped = 0 if stepper.rules.originals else len(tokens)
+        self._prove_repeatable()
+        logits = self._session.logits_along(tokens, len(tokens) + 1 - skipped)
+        *_, (rules, scored, _) = self._lead((*tokens, 0), logits, skipped)
+        return self._record.read_outlook(stepper.recorder.outlook(scored), rules.names)
 
     @no_gradients
     def last_states(self, keys: np.ndarray) -> Tensor:
@@ -73,9 +93,68 @@ class Scorer:
         self._session.stamp.confirm()
         return self._session.runner.last_states(self._engine.stepper.request(keys)[0]).float().cpu()
 
+    def _stepper(self, taken: int) -> Stepper:
+        return self._engine.branch_at(taken + 1).stepper
 
-@no_gradients
-def _score_alone(stepper: Stepper, ids: Tensor, logits: Tensor) -> Scored:
-    """Apply the rules to one prefix, copied to a row per beam because some processors insist on that."""
-    rows = stepper.plan.width if stepper.rules.names else 1
-    return stepper.rules.apply(ids.repeat(rows, 1), logits.repeat(rows, 1))
+    def _again(self, taken: int) -> Engine:
+        """A throwaway branch that stands before a recorded step."""
+        engine = self._engine.branch_at(taken + 1)
+        return engine.branch(taken, {}, engine.record.steering, "again")
+
+    def _lead(self, tokens: Sequence[int], logits: Tensor, first: int = 0) -> Iterator[tuple[Rules, Scored, End]]:
+        """Take fresh rules along a text from place `first`, in a row per beam, as some processors insist on."""
+        ids, start = self._session.ids([tokens]), len(self._record.prompt.start)
+        current = None
+        for place in range(first, len(tokens)):
+            stepper, todo = self._stepper(place), [place]
+            if stepper is not current:
+                current, rules = stepper, stepper.rules.fresh()
+                todo = list(range(first, place + 1)) if rules.originals else todo
+            rows = stepper.plan.width if rules.names or rules.originals else 1
+            for at in todo:
+                before, after = ids[:, : start + at].repeat(rows, 1), ids[:, : start + at + 1]
+                scored, ends = stepper.lead(rules, before, logits[at - first].repeat(rows, 1), after)
+            yield rules, scored, End(int(ends[0]))
+
+    def _prove_repeatable(self) -> bool:
+        """Show that copies of the user's code repeat the recorded steps. False if there is no such code."""
+        engine, steps = self._engine, self._record.steps
+        if not engine.stepper.rules.originals:
+            return False
+        if engine.proved < len(steps):
+            again = engine.branch(len(steps), {}, self._record.steering, "again")
+            for taken, step in enumerate(steps):
+                due = step_due(again, taken)
+                again.stepper.rehearse(due, self._session.run(due.request), step)
+            engine.proved = len(steps)
+        return True
+
+    def _as_the_search_saw_it(self, tokens: Sequence[int], keys: list[int], logits: Tensor) -> list[TokenScore]:
+        """The scores of the tokens that followed a live beam. Under state by row, a text alone may get others."""
+        record, found = self._record, []
+        for place, (token, key) in enumerate(zip(tokens, keys, strict=True)):
+            known = record.entry(key, place + 1)
+            if known is None or known[1]["fate"] == Fate.BANNED:
+                break
+            step, entry = known
+            raw = float(logits[place].float().log_softmax(-1)[token])
+            found.append(TokenScore(raw, entry["gain"], step.rule_name(int(entry["rule"])), End(int(entry["end"]))))
+            if entry["fate"] != Fate.KEPT:
+                return found
+        place = len(found)
+        if (
+            place < min(len(tokens), len(record.steps))
+            and record.shape.by_depth
+            and self._stepper(place).plan.width > 1
+        ):
+            rows, _, scored = self.step_again(place + 1)
+            for row in np.flatnonzero((rows["key"] == [record.root, *keys][place]) & is_real(rows))[:1]:
+                found.append(_read(self._stepper(place).rules, scored, int(row), tokens[place], None))
+        return found
+
+
+def _read(rules: Rules, scored: Scored, row: int, token: int, end: End | None) -> TokenScore:
+    at = torch.tensor([[row], [token]], device=scored.raw.device)
+    trace = scored.trace(at[0], at[1]).cpu().numpy()
+    blamed = rules.blame(trace)[0]
+    return TokenScore(float(trace[0, 0]), trace[1, 0], rules.names[blamed] if blamed >= 0 else None, end)

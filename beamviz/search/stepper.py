@@ -11,12 +11,14 @@ from beamviz.models.compat import SORTS_DRAWS
 from beamviz.models.rules import Rules, Scored
 from beamviz.models.runner import Request
 from beamviz.models.session import Session
+from beamviz.models.usercode import Holdings
 from beamviz.record.entries import Frontier
 from beamviz.record.record import Record
 from beamviz.record.step import Step
 from beamviz.search.endings import stop_reason
 from beamviz.search.randomness import Randomness
 from beamviz.search.recording import Observed, Recorder
+from beamviz.search.statefulness import check_repeats
 from beamviz.search.trail import Trail
 from beamviz.strategies import Plan, Turn
 from beamviz.strategies.choice import choose, traits_of
@@ -26,7 +28,7 @@ from beamviz.strategies.choice import choose, traits_of
 class Due:
     """A step that waits for its logits, with what it takes from the `taken` steps before it.
 
-    It has no `frontier` if its rows only lead up to a fork.
+    If its rows only lead up to a fork, it has no `frontier`, and `led_to` holds the ids that they become.
     """
 
     request: Request
@@ -36,12 +38,13 @@ class Due:
     steps: Sequence[Step]
     random_state: np.ndarray
     baseline: np.ndarray
+    led_to: Tensor | None = None
 
 
 class Stepper:
     """The rules and strategy of one search. It never calls the model, and leaves the steps to its caller."""
 
-    def __init__(self, session: Session, record: Record) -> None:
+    def __init__(self, session: Session, record: Record, holdings: Holdings) -> None:
         prepared, settings = session.prepared, record.settings
         self.session = session
         self.plan = Plan(
@@ -58,38 +61,48 @@ class Stepper:
         )
         self.strategy = choose(settings, self.plan, record.vocabulary)
         self.traits = traits_of(self.strategy)
-        self.rules = Rules(
-            prepared.processors,
-            record.steering,
-            len(prepared.prompt.start),
-            on_logits=self.strategy.rules_on_logits,
-            may_be_empty=session.subject.is_function,
-        )
+        self.rules = Rules(prepared, record.steering, holdings, self.strategy.rules_on_logits)
         self.recorder = Recorder(record.tree, self.plan, self.rules, self.traits.rule, session.execution.dtype)
         self._randomness = Randomness(settings.seed, session.device)
-        self._trail = Trail(record.tree)
+        self.trail = Trail(record.tree)
         self.replayed: int | None = None  # while steps are gone through again, how many have been
+        self._fed: int | None = 0  # how many steps the rules have been through; None after an interrupt
 
     def is_ready_for(self, due: Due) -> bool:
         """Whether a step can be taken now, without going through the earlier ones again."""
+        if self.rules.originals and (self._fed != due.taken or not self.rules.are_undisturbed()):
+            return False
         return not self.traits.shape.by_depth or self.session.runner.follows(due.request)
 
     def restart(self) -> None:
         """Get ready for the first step."""
-        self.replayed = 0
+        self.rules, self.replayed, self._fed = self.rules.fresh(borrows=True), 0, 0
 
-    def rehearse(self, due: Due, logits: Tensor) -> None:
-        """Go through a step that is on record."""
-        self.replayed = due.taken + 1
+    def rehearse(self, due: Due, logits: Tensor, step: Step) -> None:
+        """Go through a `step` that is on record, and refuse code that does not act as it did then."""
+        self._fed = None
+        if self.rules.originals and due.led_to is not None:
+            self.lead(self.rules, due.request.ids, logits, due.led_to)
+        elif self.rules.originals:
+            scored = self.rules.apply(due.request.ids, logits)
+            seen = self._select(self._turn(due, scored), scored)[1]
+            check_repeats(step, seen, self.rules.originals, self.session.execution.tolerance)
+        self.replayed = self._fed = due.taken + 1
+
+    def lead(self, rules: Rules, ids: Tensor, logits: Tensor, led_to: Tensor) -> tuple[Scored, Tensor]:
+        """Take `rules` through a step in which the rows `ids` simply become `led_to`; their scores and ends."""
+        scored = rules.apply(ids, logits)
+        judged = self.traits.judged or self.plan.per_beam * self.plan.width
+        return scored, rules.criteria.ends(led_to[torch.arange(judged, device=ids.device) % len(led_to)])
 
     def request(self, keys: np.ndarray) -> tuple[Request, np.ndarray]:
         """The request for nodes of one depth, and the tokens that each has written."""
-        paths, tokens = self._trail.follow(keys)
+        paths, tokens = self.trail.follow(keys)
         return Request(self.session.ids(tokens), paths), tokens
 
     def commit(self, due: Due, logits: Tensor) -> Step:
         """Apply the rules, let the strategy choose, and write the step down."""
-        self.replayed = None
+        self.replayed = self._fed = None
         scored = self.rules.apply(due.request.ids, logits)
         turn, seen = self._select(self._turn(due, scored), scored)
         if np.isnan(seen.picks.score).any() or (seen.picks.score == np.inf).any():
@@ -99,10 +112,12 @@ class Stepper:
             )
         outcome = self.strategy.settle(turn, seen.entries.copy(), seen.answer)
         stop = stop_reason(turn, outcome, self.rules, scored, self.plan.width)
-        return self.recorder.write(turn, seen, outcome, stop, self._randomness.state())
+        step = self.recorder.write(turn, seen, outcome, stop, self._randomness.state())
+        self._fed = due.taken + 1
+        return step
 
     def _turn(self, due: Due, scored: Scored) -> Turn:
-        ids = due.request.ids
+        ids, criteria = due.request.ids, self.rules.criteria
         assert due.frontier is not None
         return Turn(
             frontier=due.frontier,
@@ -112,9 +127,10 @@ class Stepper:
             raw=scored.raw,
             scores=scored.scores,
             sums=torch.tensor(due.frontier.rows["score"].copy(), device=ids.device),
-            ends=lambda rows, new: self.session.prepared.ends(torch.cat([ids[rows], new[:, None]], 1)),
+            ends=lambda rows, new: criteria.ends(torch.cat([ids[rows], new[:, None]], 1), self.traits.judged),
             rescore=lambda start: self.rules.apply_to(ids, start, scored.raw).scores,
             generator=self._randomness.resume(due.random_state, len(due.steps)),
+            exact_ties=bool(criteria.uses),  # so that they are called once
             baseline=due.baseline,
         )
 

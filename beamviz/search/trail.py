@@ -14,6 +14,8 @@ class Trail:
 
     def follow(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For nodes of one depth: their keys from the root, ``[n, 1 + depth]``, and their tokens, ``[n, depth]``."""
+        if np.array_equal(keys, self._lines[0, :, -1]):
+            return self._lines[0], self._lines[1, :, 1:]
         nodes = self._tree[keys]
         row_of = {key: row for row, key in enumerate(self._lines[0, :, -1].tolist())}
         rows = [row_of.get(parent, -1) for parent in nodes["parent"].tolist()]

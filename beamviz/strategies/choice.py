@@ -14,7 +14,7 @@ from beamviz.strategies.protocol import Plan, Strategy, Traits
 from beamviz.strategies.single import SingleBeam
 from beamviz.strategies.stochastic import StochasticSearch
 
-_CAN_RAISE_SCORES = ("logits_processor", "exponential_decay_length_penalty", "watermarking_config")
+_CAN_RAISE_SCORES = ("logits_processor", "guidance_scale", "exponential_decay_length_penalty", "watermarking_config")
 
 
 def variants(settings: Settings) -> list[str]:
@@ -73,7 +73,7 @@ def _diverse(settings: Settings, plan: Plan) -> DiverseSearch:
 
 def _check_bound(settings: Settings) -> None:
     bias = settings.sequence_bias
-    raising = [name for name in _CAN_RAISE_SCORES if settings.value(name)]
+    raising = [name for name in _CAN_RAISE_SCORES if settings.value(name) not in (None, [], (), 1)]
     raising += ["sequence_bias" for _, amount in (bias.items() if isinstance(bias, Mapping) else bias) if amount > 0]
     if raising:
         raise ValueError(

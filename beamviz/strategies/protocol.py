@@ -61,6 +61,8 @@ class Traits:
         Whether `Turn.baseline` must be filled.
     requirement
         What a text must hold to be a result.
+    judged
+        How many of the picks compete; any after them are only shown, and the user's stopping criteria do not see them.
     notices
         What the user should know before the first step.
     """
@@ -69,6 +71,7 @@ class Traits:
     rule: str = "strategy"
     needs_baseline: bool = False
     requirement: Requirement | None = None
+    judged: int | None = None
     notices: tuple[str, ...] = ()
 
 

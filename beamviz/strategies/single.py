@@ -14,7 +14,7 @@ class SingleBeam:
     """Takes one token per step, and stops at the first ending."""
 
     rules_on_logits = True
-    traits = Traits()
+    traits = Traits(judged=1)
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan

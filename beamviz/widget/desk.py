@@ -140,7 +140,11 @@ class Desk:
             self._adopt(engine.branch(0, changes, Steering(), forking.describe_changes(changes)))
         else:
             settings = self.record.settings.chosen() | changes
-            self.show(Search._around(Engine.create(engine.stepper.session.subject, Source(prompt), settings), []))
+            self.show(
+                Search._around(
+                    Engine.create(engine.stepper.session.subject, Source(prompt), settings, engine.holdings), []
+                )
+            )
 
     def compare_with(self, other: Search | None) -> None:
         """Overlay another search, or go back to this one alone."""
