@@ -63,7 +63,10 @@ def measured_course(engine: Engine, tokens: Sequence[int], scores: Scores) -> Co
     totals = scored.scores.cpu().numpy() + rows["score"][:, None]
     own = np.flatnonzero((written == np.array(tokens[: known.step - 1])).all(1) & is_real(rows))
     total = totals[own, tokens[known.step - 1]].max() if len(own) else scores.sums[known.step - 1]
-    rank = int((totals[is_real(rows)] > total).sum()) + 1
+    rivals = np.flatnonzero(is_real(rows))
+    if engine.record.shape.samples:
+        rivals = rivals[np.unique(rows["key"][rivals], return_index=True)[1]]
+    rank = int((totals[rivals] > total).sum()) + 1
     return replace(known, rank=rank, margin=None if step.cut is None else step.cut - float(total))
 
 

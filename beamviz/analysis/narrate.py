@@ -8,7 +8,7 @@ import numpy as np
 from beamviz.record.entries import End, Fate, final_score
 from beamviz.record.record import Record
 from beamviz.record.settings import brief
-from beamviz.record.step import Step
+from beamviz.record.step import Hypothesis, Step
 from beamviz.record.vocabulary import quote
 
 FATE_WORDS = {
@@ -32,6 +32,13 @@ CLOSE_CALL_WORDS = {"tie": "a tie", "rounding": "less than rounding error"}
 def count(number: int, noun: str) -> str:
     """A number with its noun."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def by_count(record: Record, hypotheses: Sequence[Hypothesis]) -> list[Hypothesis]:
+    """Beams or results for a list: independent samples each once, the commonest first."""
+    if not record.shape.samples:
+        return list(hypotheses)
+    return sorted({entry.key: entry for entry in hypotheses}.values(), key=lambda entry: -entry.count)
 
 
 def percent(log_prob: float) -> str:

@@ -24,4 +24,5 @@ def candidate_table(record: Record) -> pd.DataFrame:
         for step in record.steps
         for candidate in step.candidates + step.banned
     ]
-    return pd.DataFrame(rows, columns=_COLUMNS).astype(_DTYPES)
+    columns = [*_COLUMNS, "count"] if record.shape.samples else _COLUMNS
+    return pd.DataFrame(rows, columns=columns).astype(_DTYPES)

@@ -7,7 +7,7 @@ import numpy as np
 
 from beamviz.analysis.following import Course, Scores, course, measured_course, score_text
 from beamviz.analysis.narrate import count, rule_words, token_words
-from beamviz.record.entries import SURVIVING, End, final_score
+from beamviz.record.entries import SURVIVING, End, distinct, final_score
 from beamviz.record.explanation import Explanation
 from beamviz.record.record import Record
 from beamviz.record.vocabulary import quote
@@ -16,9 +16,10 @@ from beamviz.search.scorer import Scorer
 
 
 def is_returned(record: Record, tokens: tuple[int, ...], whole: bool) -> bool:
-    """Whether the search's best result is the text, or begins with it."""
-    best = record.sequences(record.frontier(len(record.steps)).finished[:1])
-    return bool(best) and (best[0] if whole else best[0][: len(tokens)]) == tokens
+    """Whether the search's best result, or any of its independent samples, is the text or begins with it."""
+    returned = record.returned(len(record.steps))
+    candidates = record.sequences(distinct(returned) if record.shape.samples else returned[:1])
+    return any((each if whole else each[: len(tokens)]) == tokens for each in candidates)
 
 
 def judge(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> Explanation:
@@ -128,6 +129,8 @@ def _history(record: Record, explanation: Explanation, fate: Course) -> str:
         }.get(fate.outcome or "", f"{text} is not what the search returned.")
     token = token_words(record, explanation.tokens[: explanation.step])
     ranked = f"{token} ranked {fate.rank:,}"
+    if record.settings.do_sample and record.settings.num_beams == 1:
+        return f"{text} was not drawn: at step {fate.step}, {ranked}."
     if fate.outcome == "eos_ranked_low":
         return f"{text} fell at its end, in step {fate.step}: {ranked}, too low to finish."
     if fate.margin is None or fate.margin < 0:

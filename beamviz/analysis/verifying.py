@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from beamviz.analysis.reproducing import NoEquivalent, equivalent_settings
 from beamviz.models.oracle import Generated, run_generate
 from beamviz.models.usercode import with_copies
+from beamviz.record.entries import distinct
 from beamviz.record.record import Record
 from beamviz.record.step import Hypothesis
 from beamviz.record.vocabulary import quote
@@ -76,6 +77,8 @@ def verify(engine: Engine) -> Verification:
 
 def _difference(record: Record, ours: Sequence[Hypothesis], theirs: Generated) -> str | None:
     for place, (result, tokens, score) in enumerate(zip(ours, theirs.sequences, theirs.scores, strict=False), 1):
+        if record.shape.samples and _is_padded(record, result, tokens):
+            continue
         if result.tokens != tokens:
             pairs = enumerate(zip(result.tokens, tokens, strict=False), 1)
             at = next((i for i, (a, b) in pairs if a != b), min(len(tokens), len(result.tokens)) + 1)
@@ -88,8 +91,15 @@ def _difference(record: Record, ours: Sequence[Hypothesis], theirs: Generated) -
     return None
 
 
+def _is_padded(record: Record, result: Hypothesis, row: tuple[int, ...]) -> bool:
+    """Whether a row is a sample followed by what `generate` writes while it waits for the others."""
+    settings, rest = record.settings, row[len(result.tokens) :]
+    pad = next(iter(settings.eos), None) if settings.pad_token_id is None else settings.pad_token_id
+    return row[: len(result.tokens)] == result.tokens and (not settings.eos or set(rest) <= {pad})
+
+
 def _first_parting(record: Record, theirs: Generated) -> int | None:
     for step, beams in zip(record.steps, theirs.beams[1:], strict=False):
-        if not set(record.sequences(step.frontier.live)) <= beams:
+        if not set(record.sequences(distinct(step.frontier.live))) <= beams:
             return step.number
     return None

@@ -174,7 +174,7 @@ class Search:
 
     @property
     def results(self) -> list[Hypothesis]:
-        """The finished texts at the cursor, best first."""
+        """The finished texts at the cursor, best first; independent samples are in ``generate``'s order."""
         return self._record.results(self.position)
 
     @property

@@ -2,7 +2,7 @@
 
 import math
 
-from beamviz.analysis.narrate import CLOSE_CALL_WORDS, END_WORDS, FATE_WORDS, arithmetic, rule_words
+from beamviz.analysis.narrate import CLOSE_CALL_WORDS, END_WORDS, FATE_WORDS, arithmetic, count, rule_words
 from beamviz.figures.layout import Cell
 from beamviz.record.entries import End, Fate
 from beamviz.record.record import Record
@@ -20,6 +20,8 @@ def explain_cell(record: Record, cell: Cell) -> list[str]:
         lines.append(f"{rule} made that {cell.gain:.3f}")
     before = round(cell.score - cell.gain, 3) + 0.0
     lines.append(f"sum: {before:.3f} {'+' if cell.gain > 0 else '-'} {abs(cell.gain):.3f} = {cell.score:.3f}")
+    if step.counted:
+        return [*lines, f"drawn by {count(int(entry['priority']), 'sample')}"]
     verdict = f"rank {entry['rank']}, {FATE_WORDS[fate]}"
     if step.cut is not None and fate in (Fate.KEPT, Fate.PRUNED):
         gap = cell.score - step.cut

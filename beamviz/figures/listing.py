@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-from beamviz.analysis.narrate import END_WORDS, arithmetic
+from beamviz.analysis.narrate import END_WORDS, arithmetic, by_count, count
 from beamviz.figures.style import group_name
 from beamviz.record.entries import End
 from beamviz.record.record import Record
@@ -35,8 +35,10 @@ def hypothesis_list(record: Record, hypotheses: Sequence[Hypothesis], skip: int 
     """Beams or results, each with its arithmetic."""
     penalty, grouped = record.settings.length_penalty, record.settings.num_beam_groups > 1
     items = []
-    for entry in hypotheses:
-        facts = [f"group {group_name(entry.group)}"] * grouped
+    for entry in by_count(record, hypotheses):
+        facts = [f"group {group_name(entry.group)}"] if grouped else []
+        if record.shape.samples:
+            facts.append(count(entry.count, "sample"))
         if entry.finish_reason is None:
             facts.append(f"sum {entry.log_prob:.3f}")
         else:

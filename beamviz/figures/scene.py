@@ -42,6 +42,8 @@ def cell_box(record: Record, column: Column, depth: int, cell: Cell, evicted: Co
         look, hover = style.LOOKS[Fate.EVICTED], hover + "<br>later evicted by a better text"
     if record.settings_at(cell.step).num_beam_groups > 1 and not look.faint:
         look, badge = style.group_look(cell.group) if cell.fate == Fate.KEPT else look, style.group_name(cell.group)
+    if record.steps[cell.step - 1].counted and cell.fate != Fate.BANNED:
+        badge = f"×{record.steps[cell.step - 1].entries['priority'][cell.place]:.0f}"
     if cell.key in record.twins:
         badge, hover = badge + "≈", hover + "<br>≈ in nearly the same state as a better beam"
     return Box(depth, cell.row, cell.parent_row, look, label, cell.log_prob, hover, cell.key, badge)
@@ -67,7 +69,7 @@ def score_traces(record: Record, placed: Sequence[Placed], boxes: Sequence[Box])
     """Each beam's sum against the cut line. The cells that have one of `boxes` share its tooltip."""
     placed = [(depth, cell) for depth, cell in placed if depth]
     steps = [record.steps[number - 1] for number in sorted({cell.step for _, cell in placed})] * record.shape.by_depth
-    cuts = [[(s.depth - 0.36, s.cut), (s.depth + 0.36, s.cut)] for s in steps if s.cut is not None]
+    cuts = [[(s.depth - 0.36, s.cut), (s.depth + 0.36, s.cut)] for s in steps if s.cut is not None and not s.counted]
     sums: list[Trace] = []
     for group in sorted({cell.group for _, cell in placed}):
         kept = [segment(depth, cell) for depth, cell in placed if cell.fate in SURVIVING and cell.group == group]

@@ -2,7 +2,7 @@
 
 from itertools import takewhile
 
-from beamviz.analysis.narrate import END_WORDS, arithmetic
+from beamviz.analysis.narrate import END_WORDS, arithmetic, by_count
 from beamviz.record.entries import End
 from beamviz.record.record import Record
 from beamviz.record.step import Hypothesis
@@ -19,7 +19,7 @@ def shared_start(record: Record, texts: list[tuple[int, ...]]) -> int:
 
 def text_tree(record: Record) -> str:
     """The results at the cursor, with shared beginnings written once, and then in full with their arithmetic."""
-    results = record.results(record.position)
+    results = by_count(record, record.results(record.position))
     lines = ["…" * (len(record.prompt.text) > 100) + visible(record.prompt.text[-100:])]
     stack = _branches(list(enumerate(results, 1)), 0, "")
     while stack:
@@ -35,7 +35,7 @@ def text_tree(record: Record) -> str:
     for place, result in enumerate(results, 1):
         sums = arithmetic(result.log_prob, len(result.tokens), record.settings.length_penalty)
         lines += [
-            f"[{place}] {visible(result.text)}",
+            f"[{place}] {visible(result.text)}" + (f"  ×{result.count}" if record.shape.samples else ""),
             f"    {sums}, {END_WORDS[End[str(result.finish_reason).upper()]]}",
         ]
     return "\n".join([*lines, visible(record.stop_reason(record.position) or "")])

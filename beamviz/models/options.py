@@ -170,8 +170,8 @@ def _refuse(subject: Subject, settings: Settings) -> None:
             raise ValueError(f"{name} applies to Whisper, and {subject.name} is not a speech model.")
     if settings.do_sample and settings.temperature == 0:
         raise ValueError("temperature=0 cannot be sampled from; set do_sample=False instead.")
-    if (settings.returns or 1) > settings.num_beams:
+    if (settings.returns or 1) > max(settings.num_beams, settings.samples):
         raise ValueError(
-            f"num_return_sequences={settings.returns} is more than "
-            f'num_beams={settings.num_beams}. Raise num_beams; for several samples, add strategy="stochastic".'
+            f"num_return_sequences={settings.returns} is more than num_beams={settings.num_beams}. Raise num_beams; "
+            "for independent samples, pass num_beams=1 and do_sample=True."
         )

@@ -109,7 +109,7 @@ def _keywords(session: Session, call: Call, settings: Settings) -> dict[str, Any
     keywords["stopping_criteria"] = StoppingCriteriaList(criteria if settings.shows_scores else map(_blind, criteria))
     if settings.stop_strings:
         keywords["tokenizer"] = subject.tokenizer
-    count = settings.returns or settings.num_beams
+    count = settings.returns or max(settings.num_beams, settings.samples)
     keywords["num_return_sequences"] = count if subject.kind.n_best or settings.num_beams == 1 else 1
     keywords |= {"num_beams": settings.num_beams, "return_dict_in_generate": True, "output_scores": True}
     if subject.is_function:

@@ -104,7 +104,11 @@ def call_keywords(subject: Subject, model: Any, prompt: Prompt, settings: Settin
     keywords["logits_processor"] = LogitsProcessorList(keywords.get("logits_processor", []))
     # An inherited value must not bring in remote code, or a cache that is stored on the model.
     keywords |= {name: None for name in ("cache_implementation", "force_words_ids") if name in settings}
-    keywords |= {name: off for name, off in (("num_beam_groups", 1), ("num_return_sequences", 1)) if name in settings}
+    keywords |= {
+        name: off
+        for name, off in (("num_beam_groups", 1), ("num_return_sequences", settings.samples))
+        if name in settings
+    }
     keywords |= subject.kind.limit_keywords(settings)
     if (limit := settings.get("max_new_tokens")) and limit.origin == "default":  # spelled out, or generate warns
         keywords["max_new_tokens"] = min(limit.value, (_context(model) or 2**31) - _start_length(prompt))

@@ -17,6 +17,8 @@ from beamviz.record.record import Execution, Prompt
 from beamviz.record.settings import Settings
 from beamviz.store.modes import no_gradients
 
+_LARGEST_MASK = 2**26  # samples times their nodes
+
 
 @dataclass(frozen=True, eq=False)
 class Session:
@@ -73,6 +75,8 @@ def _choose_runner(subject: Subject, prepared: Prepared, settings: Settings, sta
     """A runner, the name of its path, and the reason for it."""
     if subject.is_function:
         return prepared.model, "reference", "the model is a plain function"
+    if settings.samples**2 * prepared.max_steps > _LARGEST_MASK:
+        return ReferenceRunner(prepared), "reference", "the mask over so many samples would not fit in memory"
     try:
         runner = shared_prefix_runner(prepared, settings.fast, stamp.digest)
     except Unsuited as objection:

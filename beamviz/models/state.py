@@ -8,6 +8,7 @@ import enum
 import functools
 import inspect
 import logging
+import math
 import re
 import types
 from collections import deque
@@ -124,7 +125,7 @@ def _is_xgrammar(node: Any, *names: str) -> bool:
 def _may_change(node: Any) -> bool:
     if isinstance(node, _ATOMS + _CONSTANTS + _LOADED) or _is_xgrammar(node, *_XGRAMMAR_CONSTANTS):
         return False
-    return not isinstance(node, torch.Tensor | np.ndarray) or np.prod(node.shape) <= _LARGEST_ARRAY
+    return not isinstance(node, torch.Tensor | np.ndarray) or math.prod(node.shape) <= _LARGEST_ARRAY
 
 
 def _parts(node: Any) -> dict[Any, Any]:

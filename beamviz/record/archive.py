@@ -245,6 +245,7 @@ def _read_steps(record: Record, steps: list[dict[str, Any]], arrays: dict[str, n
                 rules,
                 state,
                 record.tree,
+                record.shape.samples,
             )
         )
 

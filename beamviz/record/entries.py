@@ -76,6 +76,11 @@ def best_first(entries: np.ndarray, by: str = "score") -> np.ndarray:
     return entries[np.argsort(-entries[by], kind="stable")]
 
 
+def distinct(entries: np.ndarray) -> np.ndarray:
+    """The first entry of each node, in their order."""
+    return entries[np.sort(np.unique(entries["key"], return_index=True)[1])]
+
+
 def no_entries() -> np.ndarray:
     """An empty array of entries."""
     return np.zeros(0, ENTRY)

@@ -1,12 +1,13 @@
 """The record of one search: what was asked, and every step taken."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from beamviz.record.container import digest
-from beamviz.record.entries import BEST_FATES, ENTRY, NO_RULE, End, Frontier, no_entries
+from beamviz.record.entries import BEST_FATES, ENTRY, NO_RULE, End, Frontier, distinct, is_real, no_entries
 from beamviz.record.explanation import Explanation
 from beamviz.record.settings import Settings
 from beamviz.record.step import Hypothesis, NextToken, Step
@@ -56,9 +57,14 @@ class Steering:
 
 @dataclass(frozen=True)
 class Shape:
-    """How a strategy grows its tree. `by_depth` says that step n holds the candidates of length n."""
+    """How a strategy grows its tree.
+
+    `by_depth` says that step n holds the candidates of length n. `samples` says that each row is a sample of its own,
+    so that several may stand in one node.
+    """
 
     by_depth: bool = True
+    samples: bool = False
 
     @property
     def column(self) -> str:
@@ -68,7 +74,7 @@ class Shape:
     @property
     def row(self) -> str:
         """What a kept candidate is called."""
-        return "beam" if self.by_depth else "open node"
+        return "distinct text" if self.samples else "beam" if self.by_depth else "open node"
 
 
 @dataclass(frozen=True)
@@ -162,17 +168,27 @@ class Record:
         return self.steps[position - 1].stop_reason if position else None
 
     def beams(self, position: int) -> list[Hypothesis]:
-        """The live beams after `position` steps, best first."""
-        return self.hypotheses(self.frontier(position).live)
+        """The live beams after `position` steps, best first. Samples that have written the same count as one."""
+        beams = self.hypotheses(self.frontier(position).live)
+        return list(dict.fromkeys(beams)) if self.shape.samples else beams
+
+    def returned(self, position: int) -> np.ndarray:
+        """The entries of the finished texts, in the order in which `generate` returns them."""
+        frontier = self.frontier(position)
+        return (
+            frontier.pool[is_real(frontier.pool) & (frontier.pool["end"] > 0)]
+            if self.shape.samples
+            else frontier.finished
+        )
 
     def results(self, position: int) -> list[Hypothesis]:
-        """The finished texts after `position` steps, best first."""
-        return self.hypotheses(self.frontier(position).finished[: self.settings.returns])
+        """The finished texts after `position` steps."""
+        return self.hypotheses(self.returned(position)[: self.settings.returns])
 
     def leader(self, position: int) -> int:
         """The key of the best live beam or, once the search has ended, of the winner."""
-        frontier = self.frontier(position)
-        ranked = [frontier.finished, frontier.live][:: 1 if self.stop_reason(position) else -1]
+        finished, live = self.returned(position), self.frontier(position).live
+        ranked = (finished, live) if self.stop_reason(position) else (live, finished)
         return next((int(entries["key"][0]) for entries in ranked if len(entries)), self.root)
 
     def sequences(self, entries: np.ndarray) -> list[tuple[int, ...]]:
@@ -184,10 +200,22 @@ class Record:
 
     def hypotheses(self, entries: np.ndarray) -> list[Hypothesis]:
         """Entries with their tokens and text."""
-        fields = entries[["key", "score", "final", "end", "group"]].tolist()
+        counts = Counter(entries["key"].tolist()) if self.shape.samples else {}
+        nodes = distinct(entries)
+        tokens = dict(zip(nodes["key"].tolist(), self.sequences(nodes), strict=True))
+        texts = {key: self.vocabulary.text(ids) for key, ids in tokens.items()}
         return [
-            Hypothesis(key, ids, self.vocabulary.text(ids), total, final, End(end).name.lower() if end else None, group)
-            for (key, total, final, end, group), ids in zip(fields, self.sequences(entries), strict=True)
+            Hypothesis(
+                key,
+                tokens[key],
+                texts[key],
+                total,
+                final,
+                End(end).name.lower() if end else None,
+                group,
+                counts.get(key, 1),
+            )
+            for key, total, final, end, group in entries[["key", "score", "final", "end", "group"]].tolist()
         ]
 
     def steps_at(self, depth: int) -> list[Step]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 MAX_BEAMS = 1024
+MAX_SAMPLES = 4096
 MAX_STEPS = 16_384
 MAX_NODE_BUDGET = 1_000_000
 STRATEGIES = ("beam", "stochastic", "exact")
@@ -125,6 +126,12 @@ class Settings(Mapping[str, Setting]):
         return self.chosen().get("num_return_sequences")
 
     @property
+    def samples(self) -> int:
+        """How many independent samples are drawn side by side; 1 for any other search."""
+        is_sampling = self.do_sample and self.num_beams == 1 and self.strategy == "beam"
+        return self.value("num_return_sequences", 1) if is_sampling else 1
+
+    @property
     def shows_scores(self) -> bool:
         """Whether stopping criteria get the scores, as they do in `generate` when it is asked to return them."""
         return False not in (self.chosen().get("output_scores"), self.chosen().get("return_dict_in_generate"))
@@ -188,7 +195,7 @@ _POSITIVE = (lambda value: _number(value) and value > 0, "a number above 0")
 _SHARE = (lambda value: _number(value) and 0 <= value <= 1, "a number from 0 to 1")
 _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "num_beams": _whole(1, MAX_BEAMS),
-    "num_return_sequences": _whole(1, MAX_BEAMS),
+    "num_return_sequences": _whole(1, MAX_SAMPLES),
     "num_beam_groups": _whole(1, MAX_BEAMS),
     "max_new_tokens": _whole(1, MAX_STEPS),
     "max_length": _whole(1),

@@ -30,6 +30,8 @@ class Candidate:
         The setting that banned the token or changed its score most, if any.
     group
         Its group in diverse search, from 0.
+    count
+        How many of the independent samples wrote this; 1 in any other search.
     """
 
     key: int
@@ -41,6 +43,7 @@ class Candidate:
     rule: str | None
     parent: int
     group: int
+    count: int = 1
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ class Hypothesis:
         ``eos``, ``stop_string``, ``stopping_criteria`` or ``length``; None while it is live.
     group
         Its group in diverse search, from 0.
+    count
+        How many of the independent samples wrote this; 1 in any other search.
     """
 
     key: int
@@ -72,6 +77,7 @@ class Hypothesis:
     score: float
     finish_reason: str | None
     group: int = 0
+    count: int = 1
 
 
 @dataclass(frozen=True)
@@ -120,6 +126,7 @@ class Step:
     rules: tuple[str, ...] = field(repr=False)
     random_state: np.ndarray = field(repr=False)
     tree: PrefixTree = field(repr=False)
+    counted: bool = field(default=False, repr=False)  # whether an entry's priority is its count
 
     def __post_init__(self) -> None:
         for array in (self.entries, self.outlook, self.frontier.rows, self.frontier.pool, self.random_state):
@@ -143,9 +150,21 @@ class Step:
         nodes = self.tree[entries["key"]]
         facts = zip(*(nodes[name].tolist() for name in ("token", "log_prob", "parent")), strict=True)
         fields = entries[["key", "score", "rank", "fate", "rule", "group"]].tolist()
+        counts = entries["priority"].astype(int).tolist() if self.counted else [1] * len(entries)
         return [
             Candidate(
-                key, token, raw, score, rank or None, Fate(fate).name.lower(), self.rule_name(rule), parent, group
+                key,
+                token,
+                raw,
+                score,
+                rank or None,
+                Fate(fate).name.lower(),
+                self.rule_name(rule),
+                parent,
+                group,
+                count,
             )
-            for (key, score, rank, fate, rule, group), (token, raw, parent) in zip(fields, facts, strict=True)
+            for (key, score, rank, fate, rule, group), (token, raw, parent), count in zip(
+                fields, facts, counts, strict=True
+            )
         ]

@@ -15,7 +15,7 @@ from beamviz.models.runner import Request
 from beamviz.models.session import Session, open_session
 from beamviz.models.subject import Subject
 from beamviz.models.usercode import Holdings, hold
-from beamviz.record.entries import Frontier, final_score, is_real, no_entries
+from beamviz.record.entries import Frontier, distinct, final_score, is_real, no_entries
 from beamviz.record.record import Record, Steering
 from beamviz.record.settings import Settings
 from beamviz.record.step import Step
@@ -179,6 +179,8 @@ class Engine:
         if position and not self._reshapes(position):
             return frontier
         live, finished = frontier.live, frontier.finished
+        if self.branch_at(position).record.shape.samples:
+            live, finished = distinct(live), distinct(finished)
         if len(record.steering.force) > position:
             start = [record.root, *record.tree.spell(record.root, record.steering.force[:position])][-1]
             live, finished = live[live["key"] == start][:1], no_entries()
@@ -230,6 +232,7 @@ class Engine:
     def _reshapes(self, position: int) -> bool:
         record, before = self.record, self.branch_at(position).record
         changed = any(record.settings.value(name) != before.settings.value(name) for name in _SHAPE)
+        changed = changed or record.settings.samples != before.settings.samples
         return changed or (record.steering.force != before.steering.force and len(record.steering.force) > position)
 
     def catch_up(self) -> Tensor:

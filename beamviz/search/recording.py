@@ -7,12 +7,22 @@ import torch
 from torch import Tensor
 
 from beamviz.models.rules import Rules, Scored
-from beamviz.record.entries import ENTRY, OUTLOOK, RULED_OUT, Fate, best_first, final_score, is_real, no_entries
+from beamviz.record.entries import (
+    ENTRY,
+    OUTLOOK,
+    RULED_OUT,
+    Fate,
+    best_first,
+    distinct,
+    final_score,
+    is_real,
+    no_entries,
+)
 from beamviz.record.step import Step
 from beamviz.search.transfer import to_host
 from beamviz.store.keys import child_keys
 from beamviz.store.tree import PrefixTree
-from beamviz.strategies import Outcome, Picks, Plan, Turn
+from beamviz.strategies import Outcome, Picks, Plan, Traits, Turn
 from beamviz.strategies.topk import top_tokens
 
 OUTLOOK_SIZE = 6
@@ -40,11 +50,11 @@ class Observed:
 
 
 class Recorder:
-    """Adds nodes to the tree and makes `Step` objects. `own_rule` names what the strategy does to scores."""
+    """Adds nodes to the tree and makes `Step` objects."""
 
-    def __init__(self, tree: PrefixTree, plan: Plan, rules: Rules, own_rule: str, dtype: str) -> None:
+    def __init__(self, tree: PrefixTree, plan: Plan, rules: Rules, traits: Traits, dtype: str) -> None:
         self._tree, self._plan, self._rules = tree, plan, rules
-        self._rule_names = (*rules.names, own_rule)
+        self._rule_names, self._samples = (*rules.names, traits.rule), traits.shape.samples
         self._epsilon = torch.finfo(getattr(torch, dtype)).eps
 
     def observe(self, turn: Turn, scored: Scored, answer: dict[str, Tensor]) -> Observed:
@@ -76,7 +86,8 @@ class Recorder:
 
         cut, margin = _cut_line(entries)
         margin = margin if outcome.by_score else None
-        banned = self._banned(turn, seen.outlook, float(picks.score.min()))
+        # A draw has no cut line, so there only a row's first choice is worth showing as banned.
+        banned = self._banned(turn, seen.outlook, np.inf if self._samples else float(picks.score.min()))
         pooled = set(frontier.finished["key"].tolist())
         return Step(
             number=len(turn.steps) + 1,
@@ -92,11 +103,15 @@ class Recorder:
             rules=self._rule_names,
             random_state=random_state,
             tree=self._tree,
+            counted=self._samples,
         )
 
     def _shown(self, turn: Turn) -> np.ndarray:
         """The places of the rows whose outlook is kept."""
-        return np.flatnonzero(is_real(turn.frontier.rows))
+        places = np.flatnonzero(is_real(turn.frontier.rows))
+        if self._samples:
+            return places[np.sort(np.unique(turn.frontier.rows["key"][places], return_index=True)[1])]
+        return places
 
     def _likely(self, scored: Scored) -> Tensor:
         tables = (scored.raw, scored.scores) if self._rules.names else (scored.raw,)
@@ -132,7 +147,7 @@ class Recorder:
         banned["key"] = self._tree.add(top["parent"], top["token"], top["before"].copy()).numpy()
         banned["score"] = banned["gain"] = banned["final"] = -np.inf
         banned["depth"], banned["rule"], banned["fate"] = turn.depth, top["rule"], Fate.BANNED
-        return banned[np.sort(np.unique(banned["key"], return_index=True)[1])]
+        return distinct(banned)
 
     def _close_call(self, cut: float | None, margin: float | None) -> str | None:
         if cut is None or margin is None:

@@ -48,7 +48,7 @@ class Stepper:
         prepared, settings = session.prepared, record.settings
         self.session = session
         self.plan = Plan(
-            width=settings.num_beams,
+            width=max(settings.num_beams, settings.samples),
             max_steps=prepared.max_steps,
             limit=f"{settings.limit}={settings.value(settings.limit)}",
             length_penalty=settings.length_penalty,
@@ -62,7 +62,7 @@ class Stepper:
         self.strategy = choose(settings, self.plan, record.vocabulary)
         self.traits = traits_of(self.strategy)
         self.rules = Rules(prepared, record.steering, holdings, self.strategy.rules_on_logits)
-        self.recorder = Recorder(record.tree, self.plan, self.rules, self.traits.rule, session.execution.dtype)
+        self.recorder = Recorder(record.tree, self.plan, self.rules, self.traits, session.execution.dtype)
         self._randomness = Randomness(settings.seed, session.device)
         self.trail = Trail(record.tree)
         self.replayed: int | None = None  # while steps are gone through again, how many have been

@@ -11,6 +11,7 @@ from beamviz.strategies.diverse import DiverseSearch
 from beamviz.strategies.exact import ExactSearch
 from beamviz.strategies.forced import Constraint, ForcedWords
 from beamviz.strategies.protocol import Plan, Strategy, Traits
+from beamviz.strategies.samples import Samples
 from beamviz.strategies.single import SingleBeam
 from beamviz.strategies.stochastic import StochasticSearch
 
@@ -36,13 +37,15 @@ def choose(settings: Settings, plan: Plan, vocabulary: Vocabulary) -> Strategy:
     asked, strategy = variants(settings), settings.strategy
     if len(asked) > 1:
         raise ValueError(f"{asked[0]} and {asked[1]} cannot be combined; choose one.")
+    if not asked and settings.samples > 1:
+        return Samples(plan)
     if not asked:
         return BeamSearch(plan) if plan.width > 1 else SingleBeam(plan)
     if callable(strategy):
         return strategy(plan)
     if strategy == "stochastic":
         return StochasticSearch(plan)
-    if strategy == "beam" and plan.width == 1:
+    if strategy == "beam" and settings.num_beams == 1:
         raise ValueError(f"{asked[0]} needs num_beams of 2 or more.")
     if asked == ["candidates_per_beam"]:
         return BeamSearch(plan, settings.candidates_per_beam)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from beamviz.record.entries import Fate, Frontier
+from beamviz.record.entries import Fate, Frontier, distinct
 from beamviz.strategies import classic
 from beamviz.strategies.protocol import Outcome, Plan, Requirement, Traits, Turn, padded
 
@@ -129,6 +129,6 @@ class ForcedWords:
     def _distinct(entries: np.ndarray) -> np.ndarray:
         """Each node once, by score. A node offered twice keeps the entry that fared better."""
         entries = entries[np.lexsort((entries["fate"] == Fate.PRUNED, -entries["score"]))]
-        entries = entries[np.sort(np.unique(entries["key"], return_index=True)[1])]
+        entries = distinct(entries)
         entries["rank"] = np.arange(1, len(entries) + 1)
         return entries

@@ -1,0 +1,58 @@
+"""Independent samples: what `generate` runs for ``num_beams=1, do_sample=True, num_return_sequences=n``."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beamviz.record.entries import ENTRY, RULED_OUT, End, Fate, Frontier, best_first, distinct, is_real
+from beamviz.record.record import Shape
+from beamviz.strategies.protocol import Outcome, Plan, Traits, Turn, draw, mark_ended
+
+
+class Samples:
+    """Row i, and place i of the pool, belong to sample i.
+
+    As in `generate`, a finished sample keeps its row, as a filler that writes padding, and so keeps using up random
+    numbers. The samples that meet in a node are one entry, whose `priority` is their count.
+    """
+
+    rules_on_logits = True
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.traits = Traits(Shape(samples=True), judged=plan.width)
+
+    def start(self, live: np.ndarray, finished: np.ndarray) -> Frontier:
+        """See `Strategy`. The samples are dealt out among the live beams."""
+        pool = np.zeros(self.plan.width, ENTRY)
+        pool["score"] = pool["final"] = -np.inf
+        return Frontier(live[np.arange(self.plan.width) % len(live)], pool)
+
+    def select(self, turn: Turn) -> dict[str, Tensor]:
+        """See `Strategy`."""
+        tokens, (count, vocab) = self._choose(turn), turn.scores.shape
+        if self.plan.eos and self.plan.pad in range(vocab):
+            tokens = tokens.masked_fill(turn.sums <= RULED_OUT / 2, self.plan.pad or 0)
+        rows = torch.arange(count, device=tokens.device)
+        return turn.pick(rows * vocab + tokens, turn.sums + turn.scores[rows, tokens])
+
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+        """See `Strategy`."""
+        real = is_real(entries)
+        ended = real & (entries["end"] > 0)
+        entries["fate"] = Fate.KEPT
+        mark_ended(entries, ended, ended)
+        rows, pool = entries.copy(), turn.frontier.pool.copy()
+        rows["score"][ended], rows["end"], pool[ended] = -np.inf, End.NONE, entries[ended]
+
+        drawn = entries[real]
+        keys, counts = np.unique(drawn["key"], return_counts=True)
+        nodes = best_first(distinct(drawn[np.argsort(drawn["fate"], kind="stable")]))
+        nodes["priority"], nodes["rank"] = counts[np.searchsorted(keys, nodes["key"])], np.arange(1, len(nodes) + 1)
+        stop = None if is_real(rows).any() else "Every sample has finished."
+        if (nodes["fate"] == Fate.CUT_OFF).any():
+            stop = self.plan.limit_reached.replace("beams", "samples")
+        return Outcome(nodes, Frontier(rows, pool), stop, by_score=False)
+
+    def _choose(self, turn: Turn) -> Tensor:
+        return draw(turn.scores, 1, turn.generator)[:, 0]
