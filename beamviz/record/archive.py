@@ -11,7 +11,7 @@ from beamviz.record.container import VERSION, pack, unpack
 from beamviz.record.entries import ENTRY, OUTLOOK, End, Fate, Frontier, is_real
 from beamviz.record.explanation import Explanation
 from beamviz.record.migration import from_version_1, levels
-from beamviz.record.record import Execution, Prompt, Record, Shape, Steering
+from beamviz.record.record import Captured, Execution, Prompt, Record, Shape, Steering
 from beamviz.record.settings import Setting, Settings, Unsaved, check_values, describe_code, is_plain
 from beamviz.record.step import Step
 from beamviz.record.vocabulary import Vocabulary, WordList
@@ -38,11 +38,14 @@ def to_bytes(archive: Archive) -> bytes:
     arrays |= {f"inputs.{name}": array for name, array in prompt.inputs.items()}
     if prompt.audio is not None:
         arrays["audio"] = np.frombuffer(prompt.audio, np.uint8)
+    if captured := prompt.captured:
+        arrays |= {"captured.sequences": captured.sequences, "captured.random_state": captured.random_state}
     for index, record in enumerate(archive.records):
         arrays |= _step_arrays(record.steps[record.fork_at :], f"branches.{index}")
     document = {
         "version": VERSION,
         "prompt": {name: getattr(prompt, name) for name in ("kind", "text", "start", "encoder_decoder")},
+        "captured": captured and {"row": captured.row, "batch": captured.batch},
         "messages": encode_value(prompt.messages),
         "vocabulary": _write_vocabulary(archive.records),
         "branches": [_write_branch(record, archive.records) for record in archive.records],
@@ -109,6 +112,7 @@ def _write_branch(record: Record, records: list[Record]) -> dict[str, Any]:
         "settings": {name: [encode_value(s.value), s.origin] for name, s in record.settings.items()},
         "steering": asdict(record.steering),
         "execution": asdict(record.execution),
+        "departs_at": record.departs_at,
         "shape": asdict(record.shape),
         "notices": record.notices,
         "steps": [
@@ -159,6 +163,7 @@ def _read(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> Archive:
         encoder_decoder=bool(saved["encoder_decoder"]),
         messages=_decode_value(document["messages"]),
         audio=arrays["audio"].tobytes() if "audio" in arrays else None,
+        captured=_read_captured(document.get("captured"), arrays),
     )
     tree = PrefixTree()
     root = tree.add_root(prompt.identity)
@@ -176,6 +181,16 @@ def _read(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> Archive:
         records.append(record)
     _require(document["current"] in range(len(records)), "the saved branch is missing")
     return Archive(records, document["current"], dict(document["fingerprint"]))
+
+
+def _read_captured(saved: dict[str, Any] | None, arrays: dict[str, np.ndarray]) -> Captured | None:
+    if saved is None:
+        return None
+    captured = Captured(
+        arrays["captured.sequences"], int(saved["row"]), int(saved["batch"]), arrays["captured.random_state"]
+    )
+    _require(captured.sequences.ndim == 2 and 0 <= captured.row < captured.batch, "the captured call has no such row")
+    return captured
 
 
 def _read_setup(branch: dict[str, Any]) -> tuple[Settings, Execution, Shape]:
@@ -196,6 +211,7 @@ def _read_branch(branch: dict[str, Any], record: Record, earlier: list[Record]) 
     if branch["parent"] is not None:
         record.attach(earlier[branch["parent"]], record.fork_at)
     _require(len(record.steps) == record.fork_at, "a fork starts past its parent's last step")
+    record.departs_at = branch.get("departs_at") and int(branch["departs_at"])
     record.notices = tuple(map(str, branch["notices"]))
     record.twins = {int(key): int(twin) for key, twin in branch["twins"]}
     record.explanations = [

@@ -7,12 +7,32 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from beamviz.record.container import digest
-from beamviz.record.entries import BEST_FATES, ENTRY, NO_RULE, End, Frontier, distinct, is_real, no_entries
+from beamviz.record.entries import BEST_FATES, ENTRY, NO_RULE, End, Frontier, best_first, distinct, is_real, no_entries
 from beamviz.record.explanation import Explanation
 from beamviz.record.settings import Settings
 from beamviz.record.step import Hypothesis, NextToken, Step
 from beamviz.record.vocabulary import Vocabulary
 from beamviz.store.tree import PrefixTree
+
+
+@dataclass(frozen=True, eq=False)
+class Captured:
+    """What a captured call returned for one of its prompts.
+
+    Attributes
+    ----------
+    sequences
+        ``[n, length]``: its rows of `generate`'s output, with their start and padding.
+    row, batch
+        The prompt's place in the call, and how many the call had.
+    random_state
+        The global generator's state when the call began.
+    """
+
+    sequences: np.ndarray
+    row: int
+    batch: int
+    random_state: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +51,7 @@ class Prompt:
     encoder_decoder: bool
     messages: list[dict] | None = None
     audio: bytes | None = None
+    captured: Captured | None = None
 
     @property
     def is_all_text(self) -> bool:
@@ -125,6 +146,8 @@ class Record:
     fork_at: int = 0
     #: The step since which the settings and steering have been as they are; None if no fork ever changed them.
     changed_at: int | None = None
+    #: The first step at which the search, left to itself, would not have done what the captured call did.
+    departs_at: int | None = None
     steering: Steering = field(default_factory=Steering)
     explanations: list[Explanation] = field(default_factory=list)
     #: For each beam marked as a look-alike, the better beam that it resembles.
@@ -135,11 +158,16 @@ class Record:
         """Whether the last step is on record, wherever the cursor is."""
         return bool(self.steps) and self.steps[-1].stop_reason is not None
 
+    @property
+    def following(self) -> Captured | None:
+        """The call whose output this search holds on to. A fork that changes anything goes its own way."""
+        return self.prompt.captured if self.changed_at is None else None
+
     def attach(self, parent: "Record", fork_at: int) -> None:
         """Make this a fork of `parent`, once its own settings and steering are set."""
         self.parent, self.fork_at, self.steps = parent, fork_at, parent.steps[:fork_at]
         if self.steering != parent.steering or not self.settings.same_as(parent.settings):
-            self.changed_at = fork_at
+            self.changed_at, self.departs_at = fork_at, None
         else:
             self.changed_at = None if parent.changed_at is None else min(parent.changed_at, fork_at)
 
@@ -175,11 +203,10 @@ class Record:
     def returned(self, position: int) -> np.ndarray:
         """The entries of the finished texts, in the order in which `generate` returns them."""
         frontier = self.frontier(position)
-        return (
-            frontier.pool[is_real(frontier.pool) & (frontier.pool["end"] > 0)]
-            if self.shape.samples
-            else frontier.finished
-        )
+        if self.shape.samples:
+            return frontier.pool[is_real(frontier.pool) & (frontier.pool["end"] > 0)]
+        # A followed text has its place in the call's output, counted from the end, as its priority.
+        return best_first(frontier.finished, "priority") if self.following else frontier.finished
 
     def results(self, position: int) -> list[Hypothesis]:
         """The finished texts after `position` steps."""

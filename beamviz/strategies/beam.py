@@ -76,7 +76,7 @@ class BeamSearch:
             sums, flat = top_totals(offers, turn.sums, count + 1)
             return turn.pick(flat[:-1], sums[:-1]) | {"tied": (sums[1:] == sums[:-1]).any()}
         totals = (offers + turn.sums[:, None]).view(1, -1)  # [1, beams * vocab]
-        flat = draw(totals, count, turn.generator) if draws else totals.topk(count).indices
+        flat = draw(totals, count, turn.generator, self.plan.seat) if draws else totals.topk(count).indices
         if draws and self.plan.sorts_draws:
             flat = flat.gather(1, totals.gather(1, flat).sort(descending=True).indices)
         return turn.pick(flat[0], totals[0, flat[0]])

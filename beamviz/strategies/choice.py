@@ -1,6 +1,6 @@
 """Choose the strategy that the settings ask for, and refuse combinations that make no sense."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,8 @@ from beamviz.record.vocabulary import Vocabulary
 from beamviz.strategies.beam import BeamSearch
 from beamviz.strategies.diverse import DiverseSearch
 from beamviz.strategies.exact import ExactSearch
+from beamviz.strategies.following import FollowedSamples, FollowedText, Script
+from beamviz.strategies.following_beams import FollowedBeams
 from beamviz.strategies.forced import Constraint, ForcedWords
 from beamviz.strategies.protocol import Plan, Strategy, Traits
 from beamviz.strategies.samples import Samples
@@ -57,6 +59,13 @@ def choose(settings: Settings, plan: Plan, vocabulary: Vocabulary) -> Strategy:
     if asked == ["num_beam_groups"]:
         return _diverse(settings, plan)
     return ForcedWords(plan, _constraints(settings, vocabulary), asked[0])
+
+
+def follow(settings: Settings, plan: Plan, scripts: Sequence[Script]) -> Strategy:
+    """The strategy for a captured call that returned `scripts`."""
+    if settings.num_beams > 1:
+        return FollowedBeams(plan, scripts)
+    return FollowedSamples(plan, scripts) if len(scripts) > 1 else FollowedText(plan, scripts)
 
 
 def traits_of(strategy: Any) -> Traits:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from enum import Enum, auto
 from typing import Protocol
 
 import numpy as np
@@ -15,7 +16,10 @@ from beamviz.record.step import Step
 
 @dataclass(frozen=True)
 class Plan:
-    """The settings that selection depends on, resolved. `limit` names the setting behind `max_steps`."""
+    """The settings that selection depends on, resolved.
+
+    `limit` names the setting behind `max_steps`. `seat` is the prompt's place in a batch, and the size of that batch.
+    """
 
     width: int
     max_steps: int
@@ -27,6 +31,7 @@ class Plan:
     pad: int | None
     prompt: tuple[int, ...]
     sorts_draws: bool = True
+    seat: tuple[int, int] = (0, 1)
 
     @property
     def per_beam(self) -> int:
@@ -159,6 +164,25 @@ class Turn:
         return torch.tensor(np.array(values), device=self.scores.device)
 
 
+class Cause(Enum):
+    """How a row alone differs from the same row in a captured call."""
+
+    TOKEN = auto()  # another token, or other beams, would be chosen
+    BANNED = auto()
+    ENDS_HERE = auto()
+    GOES_ON = auto()
+    RANKING = auto()
+
+
+@dataclass(frozen=True)
+class Departure:
+    """A decision that was taken as in the captured call and not by the scores. `token` is what the call wrote."""
+
+    cause: Cause
+    token: int
+    margin: float | None = None
+
+
 @dataclass(frozen=True)
 class Outcome:
     """A step's verdict: the candidates with their fates, the next state, and why the search ends, if it does.
@@ -170,6 +194,7 @@ class Outcome:
     frontier: Frontier
     stop_reason: str | None = None
     by_score: bool = True
+    departure: Departure | None = None
 
 
 class Strategy(Protocol):
@@ -208,7 +233,11 @@ def mark_ended(entries: np.ndarray, eligible: np.ndarray, pooled: np.ndarray) ->
     entries["fate"][pooled] = np.where(cut_off, Fate.CUT_OFF, Fate.FINISHED)[pooled]
 
 
-def draw(totals: Tensor, count: int, generator: torch.Generator) -> Tensor:
+def draw(totals: Tensor, count: int, generator: torch.Generator, seat: tuple[int, int] = (0, 1)) -> Tensor:
     """Sample along the last axis without replacement, with the very random numbers that `generate` would use."""
     # Where everything is ruled out, any draw will do: it scores -inf and is discarded.
-    return torch.multinomial(totals.softmax(-1).nan_to_num_(1.0), count, generator=generator)
+    chances, (row, batch) = totals.softmax(-1).nan_to_num_(1.0), seat
+    if batch == 1:
+        return torch.multinomial(chances, count, generator=generator)
+    # The numbers that a row gets depend on its place in the batch, and not on what the other rows hold.
+    return torch.multinomial(chances.repeat(batch, 1), count, generator=generator).chunk(batch)[row]

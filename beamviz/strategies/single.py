@@ -25,8 +25,7 @@ class SingleBeam:
 
     def select(self, turn: Turn) -> dict[str, Tensor]:
         """See `Strategy`. The chosen token comes first."""
-        scores = turn.scores[0]
-        chosen = draw(turn.scores, 1, turn.generator)[0] if self.plan.do_sample else scores.argmax(0, keepdim=True)
+        scores, chosen = turn.scores[0], self._choose(turn)
         rivals, others = scores.index_fill(0, chosen, -torch.inf).topk(min(_SHOWN, len(scores)) - 1)
         picks = turn.pick(torch.cat([chosen, others]), torch.cat([scores[chosen], rivals]) + turn.sums)
         return picks | {"better": (scores > scores[chosen]).sum(0, keepdim=True)}
@@ -43,3 +42,6 @@ class SingleBeam:
         frontier = Frontier(no_entries(), chosen) if ends[0] else Frontier(chosen, no_entries())
         stop = self.plan.limit_reached if chosen["fate"][0] == Fate.CUT_OFF else None
         return Outcome(entries[np.argsort(entries["rank"])], frontier, stop, not self.plan.do_sample)
+
+    def _choose(self, turn: Turn) -> Tensor:
+        return draw(turn.scores, 1, turn.generator)[0] if self.plan.do_sample else turn.scores.argmax(1)

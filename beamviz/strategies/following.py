@@ -1,0 +1,82 @@
+"""Greedy search and sampling that write what a captured call wrote, and report where they would not have."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beamviz.record.entries import RULED_OUT, End, is_real
+from beamviz.strategies.protocol import Cause, Departure, Outcome, Plan, Turn
+from beamviz.strategies.samples import Samples
+from beamviz.strategies.single import SingleBeam
+
+#: A row of the call's output, without its start and with its padding.
+Script = Sequence[int]
+
+
+def allowing(turn: Turn, rows: Tensor, tokens: Tensor) -> tuple[Turn, Tensor]:
+    """The turn with the model's own score for those of the tokens that a rule removed, and which ones those are."""
+    scores, banned = turn.scores.clone(), turn.scores[rows, tokens] <= RULED_OUT / 2
+    scores[rows, tokens] = torch.where(banned, turn.raw[rows, tokens], scores[rows, tokens])
+    return replace(turn, scores=scores), banned
+
+
+def scripted_end(script: Script, depth: int, own: int, padding: int | None) -> tuple[int, Departure | None]:
+    """How a text ends at a token of its script, given the `End` that it meets by itself."""
+    token, rest = script[depth - 1], script[depth:]
+    if not rest and not own:
+        return End.STOPPING_CRITERIA, Departure(Cause.ENDS_HERE, token)
+    if own and any(later != padding for later in rest):
+        return End.NONE, Departure(Cause.GOES_ON, token)
+    return own, None
+
+
+class _Follower:
+    """Makes row i of the strategy that comes after it in a class's bases write script i."""
+
+    plan: Plan
+
+    def __init__(self, plan: Plan, scripts: Sequence[Script]) -> None:
+        super().__init__(plan)  # type: ignore[call-arg]
+        self._scripts = scripts
+
+    def select(self, turn: Turn) -> dict[str, Tensor]:
+        """See `Strategy`."""
+        tokens, facts = self._choose(turn), {"best": turn.scores.amax(1), "own": turn.scores.argmax(1)}
+        turn, facts["banned"] = allowing(turn, torch.arange(len(tokens), device=tokens.device), tokens)
+        picks = super().select(turn)  # type: ignore[misc]
+        return picks | facts | {"gain": turn.scores[picks["row"], picks["token"]]}
+
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+        """See `Strategy`."""
+        departure = self._correct(turn, entries, picks)
+        return replace(super().settle(turn, entries, picks), departure=departure)  # type: ignore[misc]
+
+    def _choose(self, turn: Turn) -> Tensor:
+        return turn.tensor([script[turn.depth - 1] for script in self._scripts])
+
+    def _correct(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Departure | None:
+        """Set the ends of the followed entries, and return the first departure among them."""
+        found = []
+        for row in np.flatnonzero(is_real(turn.frontier.rows)).tolist():
+            token = int(picks["token"][row])
+            entries["end"][row], ending = scripted_end(
+                self._scripts[row], turn.depth, entries["end"][row], self.plan.pad
+            )
+            if picks["banned"][row]:
+                found.append(Departure(Cause.BANNED, token))
+            elif not self.plan.do_sample and picks["own"][row] != token:
+                found.append(Departure(Cause.TOKEN, token, float(picks["best"][row] - picks["gain"][row])))
+            elif ending:
+                found.append(ending)
+        return next(iter(found), None)
+
+
+class FollowedText(_Follower, SingleBeam):
+    """One greedy or sampled text."""
+
+
+class FollowedSamples(_Follower, Samples):
+    """Independent samples."""

@@ -1,0 +1,140 @@
+"""Beam search that never lets go of what a captured call returned, and reports where it would have."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from beamviz.record.entries import End, Fate, Frontier, best_first, distinct, is_real
+from beamviz.strategies.beam import BeamSearch
+from beamviz.strategies.following import Script, allowing, scripted_end
+from beamviz.strategies.protocol import Cause, Departure, Outcome, Plan, Traits, Turn, padded
+
+
+class FollowedBeams(BeamSearch):
+    """Where the row alone agrees with its call, this is `BeamSearch`. Elsewhere a followed text displaces the worst.
+
+    The followed tokens are picked after the usual candidates. A followed text enters the pool with a `priority`
+    that is highest for the one that the call returned first.
+    """
+
+    def __init__(self, plan: Plan, scripts: Sequence[Script]) -> None:
+        super().__init__(plan)
+        self._scripts = list(dict.fromkeys(map(tuple, scripts)))  # generate returns copies where it ran out of texts
+        self._padding = (plan.pad or plan.eos[0]) if plan.eos else -1  # as generate has it
+        self.traits = Traits(judged=plan.per_beam * plan.width)
+
+    def select(self, turn: Turn) -> dict[str, Tensor]:
+        """See `Strategy`."""
+        picks = super().select(replace(turn, exact_ties=True))
+        followed = {name.removeprefix("+"): picks.pop(name) for name in list(picks) if name.startswith("+")}
+        return picks | {
+            name: torch.cat([picks[name], values]) if name in picks else values for name, values in followed.items()
+        }
+
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+        """See `Strategy`."""
+        pending = self._pending(turn)
+        count = len(entries) - len(pending)
+        outcome = super().settle(turn, entries[:count].copy(), picks)
+        followed, found = entries[count:], []
+        followed["gain"] = picks["followed_gain"]
+        for place, (number, _) in enumerate(pending):
+            entry, script = followed[place], self._scripts[number]
+            if len(same := entries[:count][(entries["key"][:count] == entry["key"]) & is_real(entries[:count])]):
+                entry["end"], entry["rank"] = same["end"][0], same["rank"][0]
+            entry["end"], ending = scripted_end(script, turn.depth, entry["end"], self._padding)
+            entry["priority"] = len(self._scripts) - number if entry["end"] else 0
+            held = outcome.frontier.finished if entry["end"] else outcome.frontier.live
+            if picks["banned"][place]:
+                found.append(Departure(Cause.BANNED, script[turn.depth - 1]))
+            elif ending or entry["key"] not in held["key"]:
+                found.append(ending or Departure(Cause.TOKEN, script[turn.depth - 1], self._shortfall(outcome, entry)))
+        return self._holding(turn, outcome, distinct(followed), found)
+
+    def _candidates(self, turn: Turn, count: int) -> dict[str, Tensor]:
+        """The usual candidates and, under names that start with +, the followed ones. The criteria are called once."""
+        picks = super()._candidates(replace(turn, ends=lambda rows, _: rows), count)
+        pending = [(row, self._scripts[number][turn.depth - 1]) for number, row in self._pending(turn)]
+        rows, tokens = turn.tensor(np.array(pending, np.int64).reshape(-1, 2)).T
+        allowed, banned = allowing(turn, rows, tokens)
+        gains = allowed.scores[rows, tokens]
+        ends = turn.ends(torch.cat([picks["row"], rows]), torch.cat([picks["token"], tokens]))
+        followed = {"row": rows, "token": tokens, "score": turn.sums[rows] + gains, "end": ends[count:]}
+        followed |= {"followed_gain": gains, "banned": banned}
+        return picks | {"end": ends[:count]} | {f"+{name}": values for name, values in followed.items()}
+
+    def _pending(self, turn: Turn) -> list[tuple[int, int]]:
+        """Each script that is still being written, with the row that holds it."""
+        real = np.flatnonzero(is_real(turn.frontier.rows))[::-1]
+        row_of = {tuple(turn.tokens[row].tolist()): int(row) for row in real}
+        going = (
+            (number, script[: turn.depth - 1])
+            for number, script in enumerate(self._scripts)
+            if len(script) >= turn.depth
+        )
+        return [(number, row_of[written]) for number, written in going if written in row_of]
+
+    def _shortfall(self, outcome: Outcome, entry: np.void) -> float | None:
+        """How far a dropped candidate lay below the last that competed with it and survived."""
+        if self.plan.do_sample:
+            return None
+        if entry["end"] and entry["rank"] <= self.plan.width:
+            return float(outcome.frontier.pool["final"].min() - entry["final"])
+        survivors = outcome.entries[: self.plan.width] if entry["end"] else outcome.frontier.live
+        return float(survivors["score"].min() - entry["score"]) if len(survivors) else None
+
+    def _holding(self, turn: Turn, outcome: Outcome, followed: np.ndarray, found: list[Departure]) -> Outcome:
+        """The outcome with room made for the followed texts."""
+        width, (rows, pool) = self.plan.width, (outcome.frontier.rows, outcome.frontier.pool.copy())
+        going, earlier = followed[followed["end"] == End.NONE], turn.frontier.pool[turn.frontier.pool["priority"] > 0]
+        ended = np.concatenate([earlier, followed[followed["end"] > 0]])
+        for entry in earlier[~np.isin(earlier["key"], pool["key"][is_real(pool)])]:
+            found.append(self._outranked(entry, pool["final"].min()))
+        entries, stop = outcome.entries, outcome.stop_reason
+        if found:
+            rest = rows[~np.isin(rows["key"], followed["key"]) | ~is_real(rows)]
+            rows = best_first(np.concatenate([going, rest])[:width])
+            rows = padded(rows, width) if len(rows) else outcome.frontier.rows
+            rest = pool[~np.isin(pool["key"], [*ended["key"], *going["key"]]) | ~is_real(pool)]
+            pool = best_first(
+                np.concatenate([ended, rest, turn.frontier.pool[~is_real(turn.frontier.pool)]])[:width], "final"
+            )
+            entries = _with_fates(entries, followed, Frontier(rows, pool))
+            stop = self._stop_reason(Frontier(rows, pool), turn.depth)
+        for entry in ended:
+            pool["priority"][(pool["key"] == entry["key"]) & is_real(pool)] = entry["priority"]
+        frontier = Frontier(rows, pool)
+        if stop and len(going):
+            found.append(Departure(Cause.GOES_ON, self._scripts[0][min(turn.depth, len(self._scripts[0])) - 1]))
+            stop = None
+        if (
+            not stop
+            and turn.depth >= max(map(len, self._scripts))
+            and any(each.cause == Cause.ENDS_HERE for each in found)
+        ):
+            stop = "The call ended here."
+        if stop or not len(frontier.live):
+            for alone, returned in zip(frontier.finished, best_first(ended, "priority"), strict=False):
+                if alone["key"] != returned["key"] and alone["final"] != returned["final"]:
+                    found.append(self._outranked(returned, alone["final"]))
+        return Outcome(entries, frontier, stop, outcome.by_score and not found, next(iter(found), None))
+
+    def _outranked(self, entry: np.void, rival: float) -> Departure:
+        script = self._scripts[len(self._scripts) - int(entry["priority"])]
+        return Departure(Cause.RANKING, script[entry["depth"] - 1], float(rival - entry["final"]))
+
+
+def _with_fates(entries: np.ndarray, followed: np.ndarray, frontier: Frontier) -> np.ndarray:
+    """The candidates and the followed entries, each once, with the fates that `frontier` gives them."""
+    entries = entries[~np.isin(entries["key"], followed["key"])]
+    entries["fate"][entries["fate"] == Fate.KEPT] = Fate.PRUNED
+    entries["fate"][np.isin(entries["fate"], (Fate.FINISHED, Fate.CUT_OFF))] = Fate.EVICTED
+    entries = best_first(np.concatenate([entries, followed]))
+    entries["rank"] = np.arange(1, len(entries) + 1)
+    entries["fate"][np.isin(entries["key"], frontier.live["key"])] = Fate.KEPT
+    pooled = np.isin(entries["key"], frontier.finished["key"])
+    entries["fate"][pooled] = np.where(entries["end"] == End.LENGTH, Fate.CUT_OFF, Fate.FINISHED)[pooled]
+    return entries
