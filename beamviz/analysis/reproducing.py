@@ -45,7 +45,9 @@ def generate_call(record: Record) -> str:
         keywords.setdefault("num_return_sequences", settings.num_beams)
     lines = [f"# {name}: {describe_code(value)!r}" for name, value in keywords.items() if not is_plain(value)]
     lines.append(kind.code(record.prompt))
-    if settings.do_sample:
+    if settings.do_sample and record.following:
+        lines.append("# The captured call drew from its program's random numbers, so this one writes other samples.")
+    elif settings.do_sample:
         lines.append(f"torch.manual_seed({settings.value('seed')})")
     arguments = [f"{name}={_argument(name, value)}" for name, value in keywords.items()]
     if settings.stop_strings:

@@ -7,7 +7,7 @@ import numpy as np
 
 from beamviz.analysis.following import Course, Scores, course, measured_course, score_text
 from beamviz.analysis.narrate import count, rule_words, token_words
-from beamviz.record.entries import SURVIVING, End, distinct, final_score
+from beamviz.record.entries import SURVIVING, End, best_first, distinct, final_score
 from beamviz.record.explanation import Explanation
 from beamviz.record.record import Record
 from beamviz.record.vocabulary import quote
@@ -95,7 +95,8 @@ def _rival(record: Record, length: int, whole: bool) -> tuple[str, float | None]
     if any(map(len, peers)):
         total = np.concatenate(peers)["score"].max()
         return "the best beam of its length", float(final_score(total, length, record.settings.length_penalty))
-    finished = record.frontier(len(record.steps)).finished
+    finished = record.returned(len(record.steps))
+    finished = best_first(finished, "final") if record.shape.samples else finished
     return "the winner", float(finished["final"][0]) if len(finished) else None
 
 

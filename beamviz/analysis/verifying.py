@@ -52,7 +52,8 @@ def verify(engine: Engine) -> Verification:
         raise
     except Exception as error:  # a user's processor may raise what it likes
         raise ValueError(f"The search fails, with {type(error).__name__}: {error}") from error
-    theirs = run_generate(session, replace(call, keywords=with_copies(call.keywords, engine.holdings)), settings)
+    call = replace(call, keywords=with_copies(call.keywords, engine.holdings))
+    theirs = run_generate(session, call, settings, record.following)
     ours = record.results(len(record.steps))
     ours = ours if session.subject.kind.n_best or settings.num_beams == 1 else ours[:1]
     oracle = f"generate with num_beams={settings.num_beams}"
@@ -68,6 +69,9 @@ def verify(engine: Engine) -> Verification:
         margin = record.steps[step - 1].margin
         by = "" if margin is None else f", whose cut had a margin of {margin:.2g}"
         sentences.append(f"The beams first differ after step {step}{by}.")
+    if record.following:
+        sentences.append("The search holds what the captured call returned; generate was given this row alone.")
+        step = record.departs_at or step
     if change := session.stamp.change():
         sentences.append(f"The model has changed since the search began: {change}.")
     elif record.execution.path == "shared_prefix" and record.execution.dtype != "float32":

@@ -16,6 +16,7 @@ _ORIGINS = {
     "caller": "set by you",
     "model": "inherited from the model",
     "generation_config": "from your generation_config",
+    "pipeline": "from the pipeline",
     "default": "generate's default",
     "beamviz": "beamviz's default",
 }

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,10 @@ import transformers
 
 from beamviz.models.function import CachingModel
 from beamviz.models.inputs import kind_of_model
+from beamviz.models.keywords import config_values
+from beamviz.models.pipelines import is_pipeline, would_call
 from beamviz.models.subject import Subject, is_transformer
+from beamviz.record.settings import check_values
 from beamviz.record.vocabulary import Vocabulary, WordList
 
 #: Keywords that say how to load a model by name.
@@ -36,6 +40,8 @@ def load_subject(
     """
     if isinstance(model, Subject):
         return model
+    if is_pipeline(model):
+        return _from_pipeline(model, tokenizer, device, options)
     options = {name: value for name, value in options.items() if value is not None}
     place = None if device is None else _parse_device(device)
     by_name = isinstance(model, str | os.PathLike)
@@ -51,7 +57,7 @@ def load_subject(
             raise ValueError(f"The model is on {home} and stays there; move it yourself, or drop device=.")
         place = home
         if tokenizer is None and (by_name or text) and model.name_or_path:
-            tokenizer = _own_tokenizer(model, options)
+            tokenizer = own_tokenizer(model.name_or_path, model.config, options)
     elif isinstance(model, transformers.PreTrainedModel):
         raise TypeError(f"{type(model).__name__} cannot generate; load it with a language-model head.")
     elif callable(model) or isinstance(model, CachingModel):
@@ -59,8 +65,20 @@ def load_subject(
         weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
         place = place or next((weight.device for weight in weights), torch.device("cpu"))
     else:
-        raise TypeError(f"model must be a name, a folder, a loaded model or a function, not {type(model).__name__}.")
+        raise TypeError(
+            f"model must be a name, a folder, a loaded model, a pipeline or a function, not {type(model).__name__}."
+        )
     return _with_tokenizer(model, name, place, tokenizer, options)
+
+
+def _from_pipeline(pipeline: Any, tokenizer: Any, device: Any, options: dict[str, Any]) -> Subject:
+    if tokenizer is not None:
+        raise ValueError("A pipeline reads its prompt with its own tokenizer; drop tokenizer=.")
+    subject = load_subject(pipeline.model, pipeline.processor or pipeline.tokenizer, device, **options)
+    settings = would_call(pipeline, subject.kind.feed)[1]
+    inherited = config_values(pipeline.model.generation_config)
+    presets = {name: value for name, value in check_values(settings).items() if inherited.get(name) != value}
+    return replace(subject, pipeline=pipeline, presets=presets)
 
 
 def _parse_device(device: Any) -> torch.device:
@@ -111,10 +129,11 @@ def _source_options(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options.get(name, default) for name, default in defaults.items()}
 
 
-def _own_tokenizer(model: Any, options: dict[str, Any]) -> Any:
-    for loader in kind_of_model(model.config).reader_classes():
+def own_tokenizer(name: str, config: Any, options: dict[str, Any]) -> Any:
+    """The tokenizer or processor that is stored with a model, or None."""
+    for loader in kind_of_model(config).reader_classes():
         try:
-            tokenizer = loader.from_pretrained(model.name_or_path, **_source_options(options))
+            tokenizer = loader.from_pretrained(name, **_source_options(options))
         except (OSError, ValueError, TypeError, ImportError):
             continue
         # A folder without tokenizer files yields a tokenizer of special tokens alone.

@@ -8,11 +8,11 @@ from typing import Any
 from transformers import GenerationConfig
 
 from beamviz.models import inputs
+from beamviz.models.keywords import CONFIG_NAMES, config_values
 from beamviz.models.loading import LOAD_OPTIONS
 from beamviz.models.subject import Subject
 from beamviz.record.settings import CODE, OWN, WARPERS, Setting, Settings, brief, check_values
 
-_KNOWN = {name for name in GenerationConfig().to_dict() if not name.startswith("_")} - {"transformers_version"}
 _DEFAULTS = {"do_sample": False, "length_penalty": 1.0, "early_stopping": False}
 #: None means something for these even where nothing is inherited.
 _ALWAYS_ON = ("top_k",)
@@ -38,7 +38,9 @@ _REFUSED: dict[str, tuple[Any, str]] = {
     ),
 }
 #: These shape what `generate` returns or how it runs, but never which text it writes.
-_IDLE = {name for name in _KNOWN - set(_REFUSED) if name.startswith(("output_", "num_assistant", "assistant_"))} | {
+IDLE = {
+    name for name in CONFIG_NAMES - set(_REFUSED) if name.startswith(("output_", "num_assistant", "assistant_"))
+} | {
     "return_dict_in_generate",
     "cache_implementation",
     "cache_config",
@@ -53,7 +55,7 @@ _IDLE = {name for name in _KNOWN - set(_REFUSED) if name.startswith(("output_", 
 
 def check_names(settings: Mapping[str, Any]) -> None:
     """Refuse a keyword that is no setting, and suggest the one that was probably meant."""
-    known = _KNOWN | {*OWN, *CODE, *inputs.SETTINGS, *inputs.TENSOR_SETTINGS, *_REFUSED, "generation_config"}
+    known = CONFIG_NAMES | {*OWN, *CODE, *inputs.SETTINGS, *inputs.TENSOR_SETTINGS, *_REFUSED, "generation_config"}
     for name in settings.keys() - known:
         if name in ("attention_mask", "decoder_input_ids", "input_ids", "inputs_embeds", "pixel_values"):
             raise TypeError(f"{name} belongs in the prompt: pass a dict such as a tokenizer returns.")
@@ -68,10 +70,15 @@ def resolve(subject: Subject, given: Mapping[str, Any]) -> Settings:
     passed = given.pop("generation_config", None)
     if passed is not None and not isinstance(passed, GenerationConfig):
         raise TypeError(f"generation_config must be a GenerationConfig, not {type(passed).__name__}.")
+    presets = subject.presets or {}
+    check_names(presets)
     layers: dict[str, Mapping[str, Any]] = {
         "beamviz": {"num_beams": 4, "strategy": "beam"},
-        "default": _DEFAULTS,
+        "default": _DEFAULTS | ({} if subject.presets is None else {"num_beams": 1}),
         "model": {} if subject.is_function else config_values(subject.model.generation_config),
+        "pipeline": {
+            name: value for name, value in presets.items() if name != "max_new_tokens" or "max_length" not in given
+        },
         "generation_config": check_values(config_values(passed)),
         "caller": given,
     }
@@ -103,7 +110,7 @@ def _layered(layers: Mapping[str, Mapping[str, Any]]) -> dict[str, Setting]:
 def without_effect(settings: Settings) -> dict[str, str]:
     """The user's settings that change nothing in this search, each with the reason."""
     strategy, width = settings.strategy, settings.num_beams
-    reasons = dict.fromkeys(_IDLE, "it does not change which text is written")
+    reasons = dict.fromkeys(IDLE, "it does not change which text is written")
     if not settings.do_sample and strategy in ("beam", "exact"):
         reasons |= dict.fromkeys((*WARPERS, "seed"), "nothing is sampled; set do_sample=True")
     if strategy == "beam" and width == 1:
@@ -129,7 +136,11 @@ def without_effect(settings: Settings) -> dict[str, str]:
 def notices(settings: Settings) -> list[str]:
     """One sentence for each setting that has no effect, or another effect than in `generate`."""
     idle = without_effect(settings)
-    found = [f"{name}={brief(settings.value(name))} has no effect: {why}." for name, why in idle.items()]
+    found = [
+        f"{name}={brief(settings.value(name))} has no effect: {why}."
+        for name, why in idle.items()
+        if settings[name].origin != "pipeline"
+    ]
     if settings.do_sample and settings.strategy == "beam" and settings["num_beams"].origin == "beamviz":
         found.append(
             f"This is beam sampling with num_beams={settings.num_beams}, beamviz's default, which hides bad samples. "
@@ -150,12 +161,6 @@ def generate_keywords(settings: Settings) -> dict[str, Any]:
     if settings.value("stopping_criteria") and settings.shows_scores:
         keywords |= {"output_scores": True, "return_dict_in_generate": True}
     return {"num_beams": settings.num_beams} | keywords
-
-
-def config_values(config: Any) -> dict[str, Any]:
-    """What a generation config sets; nothing, for None."""
-    values = {name: getattr(config, name, None) for name in sorted(_KNOWN | {"language", "task"})}
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def _refuse(subject: Subject, settings: Settings) -> None:

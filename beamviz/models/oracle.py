@@ -17,7 +17,8 @@ from beamviz.models.inputs import Source
 from beamviz.models.inputs.arrays import as_tensors
 from beamviz.models.session import Session
 from beamviz.record.entries import RULED_OUT, End, final_score
-from beamviz.record.settings import OWN, Settings
+from beamviz.record.record import Captured
+from beamviz.record.settings import OWN, Settings, check_values
 from beamviz.store.modes import no_gradients
 
 
@@ -44,20 +45,25 @@ class Generated:
 class _OwnDraws(TorchFunctionMode):
     """Gives this thread's draws a generator of their own; seeding the global one would disturb other threads."""
 
-    def __init__(self, generator: torch.Generator) -> None:
+    def __init__(self, device: torch.device, seed: int, captured: Captured | None) -> None:
         super().__init__()
-        self._generator = generator
+        self._generator, self._captured = torch.Generator(device).manual_seed(seed), captured
+        if captured and len(captured.random_state) == len(self._generator.get_state()):
+            self._generator.set_state(torch.tensor(captured.random_state, device="cpu"))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.multinomial and kwargs.get("generator") is None:
-            kwargs = kwargs | {"generator": self._generator}
-        return func(*args, **kwargs)
+        if func is not torch.multinomial or kwargs.get("generator") is not None:
+            return func(*args, **kwargs)
+        if self._captured is None or args[0].ndim != 2:
+            return func(*args, **kwargs | {"generator": self._generator})
+        row, batch = self._captured.row, self._captured.batch  # a row's numbers depend on its place in the batch
+        return func(args[0].repeat(batch, 1), *args[1:], **kwargs | {"generator": self._generator}).chunk(batch)[row]
 
 
 @no_gradients
-def run_generate(session: Session, call: Call, settings: Settings) -> Generated:
-    """Call `generate`, seeded like the search. Whatever it raises becomes a `ValueError`."""
+def run_generate(session: Session, call: Call, settings: Settings, captured: Captured | None) -> Generated:
+    """Call `generate`, seeded like the search or the `captured` call. Whatever it raises becomes a `ValueError`."""
     subject, width = session.subject, settings.num_beams
     model = session.prepared.model if subject.is_function else subject.model
     seen: list[np.ndarray] = []
@@ -70,7 +76,7 @@ def run_generate(session: Session, call: Call, settings: Settings) -> Generated:
         given = session.prepared.prompt.inputs if call.source is None else subject.kind.given(subject, call.source)
         keywords: dict[str, Any] = _keywords(session, call, settings) | as_tensors(given, model.dtype, subject.device)
         keywords["logits_processor"].append(watch)
-        draws = _OwnDraws(torch.Generator(subject.device).manual_seed(settings.seed or 0))
+        draws = _OwnDraws(subject.device, settings.seed or 0, captured)
         with own_call(subject), draws if settings.do_sample else nullcontext():
             output = model.generate(**keywords)
     except Exception as error:
@@ -99,7 +105,7 @@ def _blind(criterion: Any) -> Any:
 def _keywords(session: Session, call: Call, settings: Settings) -> dict[str, Any]:
     """The user's keywords, with the width spelled out and whatever makes `generate` show its work."""
     subject = session.subject
-    keywords = {name: value for name, value in call.keywords.items() if name not in OWN}
+    keywords = {name: value for name, value in check_values(call.keywords).items() if name not in OWN}
     if "length_penalty" in keywords and keywords["length_penalty"] is None:  # generate takes no None for it
         keywords["length_penalty"] = 1.0
     if "num_beam_groups" in settings:  # the user switched the model's groups off, or there would be nothing to verify
@@ -107,6 +113,8 @@ def _keywords(session: Session, call: Call, settings: Settings) -> dict[str, Any
     keywords["logits_processor"] = LogitsProcessorList(keywords.get("logits_processor") or [])
     criteria = keywords.get("stopping_criteria") or []
     keywords["stopping_criteria"] = StoppingCriteriaList(criteria if settings.shows_scores else map(_blind, criteria))
+    if (allowed := keywords.get("prefix_allowed_tokens_fn")) and (first := session.prepared.first_batch_id):
+        keywords["prefix_allowed_tokens_fn"] = lambda batch_id, ids: allowed(first + batch_id, ids)
     if settings.stop_strings:
         keywords["tokenizer"] = subject.tokenizer
     count = settings.returns or max(settings.num_beams, settings.samples)

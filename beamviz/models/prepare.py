@@ -16,7 +16,7 @@ from beamviz.models.function import FunctionModel
 from beamviz.models.inputs.arrays import as_tensors
 from beamviz.models.model_inputs import first_row
 from beamviz.models.options import generate_keywords
-from beamviz.models.processors import Processor, name_processors
+from beamviz.models.processors import Processor, Relay, name_processors
 from beamviz.models.subject import Subject
 from beamviz.record.record import Prompt
 from beamviz.record.settings import MAX_STEPS, Settings
@@ -45,6 +45,7 @@ class Prepared:
     prepare_inputs: Callable[..., dict[str, Any]]
     prompt: Prompt
     processors: list[Processor]
+    first_batch_id: int  # what prefix_allowed_tokens_fn is told of this prompt
     criteria: list[Criterion]
     model_kwargs: dict[str, Any]
     max_steps: int
@@ -130,6 +131,9 @@ def prepare(subject: Subject, prompt: Prompt, settings: Settings) -> Prepared:
     _check_token_ids(settings, vocab_size)
     _check_lengths(model, prompt, settings)
     keywords = call_keywords(subject, model, prompt, settings)
+    relay = Relay()
+    if keywords.get("prefix_allowed_tokens_fn"):
+        keywords["prefix_allowed_tokens_fn"] = relay
     start = _run_to_the_loop(subject, model, keywords)
     ids, config, criteria = start.ids, start.config, start.criteria
     model_kwargs = first_row(start.model_kwargs, len(ids))
@@ -137,6 +141,8 @@ def prepare(subject: Subject, prompt: Prompt, settings: Settings) -> Prepared:
         alone = _run_to_the_loop(subject, model, keywords | {"num_beams": 1, "num_return_sequences": 1})
         model_kwargs = first_row(alone.model_kwargs, 1) or {}
 
+    if prompt.captured and prompt.captured.sequences[0, : ids.shape[1]].tolist() != ids[0].tolist():
+        raise ValueError("The call's output does not begin with its prompt, so its steps cannot be followed.")
     asked = generate_keywords(settings)
     for name in ("num_beams", "do_sample"):
         if getattr(config, name) != asked.get(name, getattr(config, name)):
@@ -150,7 +156,8 @@ def prepare(subject: Subject, prompt: Prompt, settings: Settings) -> Prepared:
         device=subject.device,
         prepare_inputs=start.prepare_inputs,
         prompt=replace(prompt, start=tuple(ids[0].tolist())),
-        processors=name_processors(start.processors, settings),
+        processors=name_processors(start.processors, settings, relay, prompt.captured.row if prompt.captured else 0),
+        first_batch_id=relay.first_id,
         criteria=list(map(Criterion.of, criteria)),
         model_kwargs=model_kwargs,
         max_steps=(criteria.max_length or config.max_length) - ids.shape[1],
@@ -193,7 +200,7 @@ def _check_lengths(model: Any, prompt: Prompt, settings: Settings) -> None:
     """Refuse a search that cannot fit, before the model does any work."""
     context, start = _context(model), _start_length(prompt)
     given = _given_length(prompt)
-    if context and given + (not prompt.encoder_decoder) > context:
+    if context and given + (not prompt.encoder_decoder) > context and not prompt.captured:
         raise ValueError(f"The prompt has {given:,} tokens and the model's context holds {context:,}. Shorten it.")
     name = settings.limit
     steps = settings.value(name) - (start if name == "max_length" else 0)
@@ -202,7 +209,13 @@ def _check_lengths(model: Any, prompt: Prompt, settings: Settings) -> None:
         raise ValueError(f"The prompt has {start:,} tokens, which leaves none under {limit}. Set max_new_tokens.")
     if steps > MAX_STEPS:
         raise ValueError(f"{limit} means {steps:,} steps, and the limit is {MAX_STEPS:,}. Set max_new_tokens.")
-    if context and start + steps > context and settings[name].origin != "default":  # generate shortens its default
+    # generate shortens its default, and a call that really ran is not ours to refuse.
+    if (
+        context
+        and start + steps > context
+        and settings[name].origin not in ("default", "pipeline")
+        and not prompt.captured
+    ):
         raise ValueError(
             f"{limit} would run to {start + steps:,} tokens, and the model's context holds {context:,}. "
             f"Set max_new_tokens to {context - start:,} or less."

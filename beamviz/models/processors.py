@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import PrefixConstrainedLogitsProcessor
 
 from beamviz.record.settings import Settings, describe_code
@@ -52,15 +54,43 @@ class Processor:
     build: Callable[[Any], Any] | None = None
 
 
-def name_processors(processors: Sequence[Any], settings: Settings) -> list[Processor]:
-    """Each processor under the setting that made it or, if it is the user's own, its class."""
+class Relay:
+    """Stands in for `prefix_allowed_tokens_fn`, so that the processor from `generate` can call any copy of it."""
+
+    def __init__(self) -> None:
+        self.first_id = 0
+        self._function: Any = None
+
+    def __call__(self, batch_id: int, ids: Tensor) -> Any:
+        return self._function(self.first_id + batch_id, ids)
+
+    def seat(self, processor: Any, rows: int, place: int) -> None:
+        """Count the batch ids as for the prompt at a `place` in a batch. Releases differ in how many a prompt has."""
+        allowed: dict[int, list[int]] = {}
+        zeros = torch.zeros(rows, 1, device="cpu")
+        self.around(processor, lambda batch_id, _: allowed.setdefault(batch_id, [0]))(zeros.long(), zeros)
+        self.first_id = place * len(allowed)
+
+    def around(self, processor: Any, function: Any) -> Callable[[Tensor, Tensor], Tensor]:
+        """The processor, calling `function`."""
+
+        def apply(ids: Tensor, scores: Tensor) -> Tensor:
+            self._function = function
+            return processor(ids, scores)
+
+        return apply
+
+
+def name_processors(processors: Sequence[Any], settings: Settings, relay: Relay, place: int) -> list[Processor]:
+    """Each processor under the setting that made it or, if it is the user's own, its class. `place` is the prompt's."""
     named = []
     for processor in processors:
         kind = type(processor).__name__
         if any(processor is own for own in settings.logits_processor):
             named.append(Processor(describe_code(processor), processor))
         elif isinstance(processor, PrefixConstrainedLogitsProcessor):
-            build = partial(PrefixConstrainedLogitsProcessor, num_beams=settings.num_beams)
+            relay.seat(processor, max(settings.num_beams, settings.samples), place)
+            build = partial(relay.around, processor)
             named.append(Processor(_SETTING_OF[kind], settings.value("prefix_allowed_tokens_fn"), build=build))
         # From min_new_tokens, generate also derives a min_length that does the very same.
         elif kind != "MinLengthLogitsProcessor" or not settings.min_new_tokens:

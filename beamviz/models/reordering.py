@@ -39,5 +39,5 @@ class ReorderWatch:
             self._done, self.broke_at, self._double = True, ids.shape[1] if self._reordered else None, None
 
     def _widened(self, rows: int) -> Callable[[Tensor, Tensor], Tensor]:
-        code, rows = self.use.original.copy(), rows if rows <= _MOST_ROWS else 1
+        code, rows = self.use.original.wrap(self.use.original.copy()), rows if rows <= _MOST_ROWS else 1
         return lambda ids, scores: code(ids.repeat(rows, 1), scores.repeat(rows, 1))[:1]

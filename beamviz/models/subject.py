@@ -1,5 +1,6 @@
 """The model under study, with all that is needed to read its inputs and outputs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,11 @@ def is_transformer(model: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """For a plain function, `model` is that function. `processor` is what turns sound or pictures into arrays."""
+    """For a plain function, `model` is that function. `processor` is what turns sound or pictures into arrays.
+
+    `presets` are a `pipeline`'s settings. Where they are not None, as for a captured call, the default width is
+    `generate`'s and not beamviz's.
+    """
 
     model: Any
     name: str
@@ -27,6 +32,8 @@ class Subject:
     vocabulary: Vocabulary
     tokenizer: Any = None
     processor: Any = None
+    pipeline: Any = None
+    presets: Mapping[str, Any] | None = None
 
     @property
     def is_function(self) -> bool:

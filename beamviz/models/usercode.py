@@ -16,16 +16,20 @@ from beamviz.record.settings import CODE, Settings, describe_code
 
 
 class Original:
-    """A user's object, and a copy of it that is never called."""
+    """A user's object, and a copy of it that is never called.
 
-    def __init__(self, code: Any) -> None:
+    `wrap` is put around whatever instance is called. Without `lends`, the object itself is never called either.
+    """
+
+    def __init__(self, code: Any, wrap: Callable[[Any], Any] | None = None, *, lends: bool = True) -> None:
+        self.wrap = wrap or (lambda instance: instance)
         pristine = Copy(code)
         self.code, self.name, self.whole = code, describe_code(code), pristine.whole
         self.left = state_of(code)  # how beamviz last left the user's own object
         self.variables: list[str] = []  # those that a call was seen to change
         self.was_called = False
         self.copies = 0
-        self._pristine, self._lent = pristine.code, False
+        self._pristine, self._lent = pristine.code, not lends
 
     @property
     def was_touched(self) -> bool:
@@ -87,7 +91,8 @@ def with_copies(keywords: Mapping[str, Any], holdings: Holdings) -> dict[str, An
     """`generate`'s keywords with each callable as it was at the start."""
 
     def fresh(code: Any) -> Any:
-        return holdings[id(code)].original.copy() if id(code) in holdings else code
+        held = holdings.get(id(code))
+        return code if held is None else held.original.wrap(held.original.copy())
 
     return dict(keywords) | {
         name: list(map(fresh, value)) if isinstance(value, list | tuple) else fresh(value)
@@ -134,7 +139,8 @@ class Use:
         original = self.original
         if self._code is None:
             self._code = original.take() if self._borrows else original.copy()
-            self._call = self._code if self._build is None else self._build(self._code)
+            self._call = original.wrap(self._code)
+            self._call = self._call if self._build is None else self._build(self._call)
         if original.variables and self._build is None and self._length not in (None, ids.shape[1] - 1):
             raise ValueError(
                 f"{original.name} {original.state_words()}, so it must see each step once and in order, "

@@ -30,7 +30,9 @@ CODE = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 
 @dataclass(frozen=True)
 class Setting:
-    """A value and its origin: ``caller``, ``generation_config``, ``model``, ``default`` or ``beamviz``."""
+    """A value and its origin: ``caller``, ``generation_config``, ``pipeline``, ``model``, ``default`` or
+    ``beamviz``.
+    """
 
     value: Any
     origin: str
@@ -142,7 +144,11 @@ class Settings(Mapping[str, Setting]):
 
     def chosen(self) -> dict[str, Any]:
         """What the user asked for, as opposed to what was inherited."""
-        return {name: s.value for name, s in self.items() if s.origin in ("caller", "generation_config")}
+        return {name: s.value for name, s in self.items() if s.origin in ("caller", "generation_config", "pipeline")}
+
+    def with_origin(self, origin: str) -> dict[str, Any]:
+        """The values that have one origin."""
+        return {name: s.value for name, s in self.items() if s.origin == origin}
 
     def __repr__(self) -> str:
         return "\n".join(f"{name} = {brief(s.value)}  ({s.origin})" for name, s in self.items())

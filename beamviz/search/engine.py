@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from beamviz.models.inputs import Source
-from beamviz.models.options import config_values, notices, resolve
+from beamviz.models.keywords import config_values
+from beamviz.models.options import resolve
 from beamviz.models.oracle import Call
 from beamviz.models.runner import Request
 from beamviz.models.session import Session, open_session
@@ -20,7 +21,7 @@ from beamviz.record.record import Record, Steering
 from beamviz.record.settings import Settings
 from beamviz.record.step import Step
 from beamviz.search.history import step_due
-from beamviz.search.statefulness import reordering_notices
+from beamviz.search.remarks import note_step, opening_notices
 from beamviz.search.stepper import Due, Stepper
 from beamviz.store.modes import no_gradients
 from beamviz.store.tree import PrefixTree
@@ -68,11 +69,14 @@ class Engine:
     ) -> "Engine":
         """A new search, before its first step. `known` holds code that other searches may already have run."""
         settings = resolve(subject, given)
-        session = open_session(subject, subject.kind.read(subject, source, settings), settings)
+        prompt = replace(subject.kind.read(subject, source, settings), captured=source.captured)
+        session = open_session(subject, prompt, settings)
         tree, prompt = PrefixTree(), session.prepared.prompt
         record = Record(tree, tree.add_root(prompt.identity), prompt, subject.vocabulary, settings, session.execution)
         holdings = hold(settings, known or {}, {}, 0)
-        return cls(record, session, None, Call(source.kept(), dict(given)), holdings).with_notices()
+        return cls(
+            record, session, None, Call(source.kept(), settings.with_origin("pipeline") | dict(given)), holdings
+        ).with_notices()
 
     @property
     def has_model(self) -> bool:
@@ -97,13 +101,7 @@ class Engine:
 
     def with_notices(self) -> "Engine":
         """Put on record what the user should know before the first step."""
-        record, session = self.record, self.stepper.session
-        found = notices(record.settings) + session.subject.kind.notices(record.prompt, record.settings)
-        if session.prepared.model.training:
-            found.append("The model is in training mode, so dropout makes every run differ; call model.eval().")
-        if record.settings.fast and record.execution.path == "reference":
-            found.append(f"fast=True has no effect: {record.execution.reason}.")
-        record.notices = (*found, *self.stepper.traits.notices)
+        self.record.notices = opening_notices(self.record, self.stepper)
         return self
 
     def step(self) -> Step:
@@ -149,14 +147,10 @@ class Engine:
         if self.due.taken < len(self.record.steps):
             self.stepper.rehearse(self.due, logits, self.record.steps[self.due.taken])
             return
-        step = self.stepper.commit(self.due, logits)
+        step, departure = self.stepper.commit(self.due, logits)
         self.stepper.session.stamp.confirm(last=step.stop_reason is not None)
         self.record.steps.append(step)  # the only write to the steps, so an interrupt leaves the last whole one
-        for notice in reordering_notices(self.stepper.rules, self.record.settings.num_beams):
-            self.record.notice(notice)
-        if step.stop_reason:
-            for best in self.record.results(step.number)[:1]:
-                self.record.notice(self.stepper.session.subject.kind.remark(self.record.vocabulary, best))
+        note_step(self.record, self.stepper, step, departure)
 
     def branch_at(self, number: int) -> "Engine":
         """The branch whose settings governed step `number`."""
@@ -217,8 +211,10 @@ class Engine:
 
     def _changed(self, changes: Mapping[str, Any]) -> Settings:
         """The settings with `changes`. What is carried over keeps its origin, a drawn seed included."""
-        old = self.record.settings
-        carried = old.chosen() | ({"seed": old.seed} if "seed" in old else {})
+        old, kind = self.record.settings, self.stepper.session.subject.kind
+        carried = old.chosen() | {name: old.value(name) for name in ("num_beams", "seed") if name in old}
+        if "decoder_input_ids" in self.record.prompt.inputs and (fixed := changes.keys() & set(kind.settings)):
+            raise ValueError(f"{min(fixed)} is fixed by the decoder's first tokens, so it needs a new Search.")
         for name in config_values(changes.get("generation_config")):
             carried.pop(name, None)
         if "max_length" in changes:

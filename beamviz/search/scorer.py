@@ -53,7 +53,7 @@ class Scorer:
         has_code = (
             self._prove_repeatable() and record.settings.num_beam_groups == 1
         )  # groups add a penalty of their own
-        recorded = self._as_the_search_saw_it(tokens, keys, logits) if has_code else []
+        recorded = self._as_the_search_saw_it(tokens, keys, logits) if has_code or record.following else []
         if recorded and (
             (len(recorded) == len(tokens) and recorded[-1].end is not None) or not recorded[-1].after > RULED_OUT / 2
         ):
@@ -142,11 +142,8 @@ class Scorer:
             if entry["fate"] != Fate.KEPT:
                 return found
         place = len(found)
-        if (
-            place < min(len(tokens), len(record.steps))
-            and record.shape.by_depth
-            and self._stepper(place).plan.width > 1
-        ):
+        was_reordered = record.shape.by_depth and record.settings.num_beams > 1 and self._engine.stepper.rules.originals
+        if was_reordered and place < min(len(tokens), len(record.steps)):
             rows, _, scored = self.step_again(place + 1)
             for row in np.flatnonzero((rows["key"] == [record.root, *keys][place]) & is_real(rows))[:1]:
                 found.append(_read(self._stepper(place).rules, scored, int(row), tokens[place], None))

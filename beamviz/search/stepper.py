@@ -21,7 +21,8 @@ from beamviz.search.recording import Observed, Recorder
 from beamviz.search.statefulness import check_repeats
 from beamviz.search.trail import Trail
 from beamviz.strategies import Plan, Turn
-from beamviz.strategies.choice import choose, traits_of
+from beamviz.strategies.choice import choose, follow, traits_of
+from beamviz.strategies.protocol import Departure
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Stepper:
     """The rules and strategy of one search. It never calls the model, and leaves the steps to its caller."""
 
     def __init__(self, session: Session, record: Record, holdings: Holdings) -> None:
-        prepared, settings = session.prepared, record.settings
+        prepared, settings, captured = session.prepared, record.settings, record.following
         self.session = session
         self.plan = Plan(
             width=max(settings.num_beams, settings.samples),
@@ -58,8 +59,12 @@ class Stepper:
             pad=prepared.pad,
             prompt=prepared.prompt.start,
             sorts_draws=SORTS_DRAWS,
+            seat=(captured.row, captured.batch) if captured else (0, 1),
         )
-        self.strategy = choose(settings, self.plan, record.vocabulary)
+        if captured:
+            self.strategy = follow(settings, self.plan, captured.sequences[:, len(self.plan.prompt) :].tolist())
+        else:
+            self.strategy = choose(settings, self.plan, record.vocabulary)
         self.traits = traits_of(self.strategy)
         self.rules = Rules(prepared, record.steering, holdings, self.strategy.rules_on_logits)
         self.recorder = Recorder(record.tree, self.plan, self.rules, self.traits, session.execution.dtype)
@@ -100,7 +105,7 @@ class Stepper:
         paths, tokens = self.trail.follow(keys)
         return Request(self.session.ids(tokens), paths), tokens
 
-    def commit(self, due: Due, logits: Tensor) -> Step:
+    def commit(self, due: Due, logits: Tensor) -> tuple[Step, Departure | None]:
         """Apply the rules, let the strategy choose, and write the step down."""
         self.replayed = self._fed = None
         scored = self.rules.apply(due.request.ids, logits)
@@ -114,7 +119,7 @@ class Stepper:
         stop = stop_reason(turn, outcome, self.rules, scored, self.plan.width)
         step = self.recorder.write(turn, seen, outcome, stop, self._randomness.state())
         self._fed = due.taken + 1
-        return step
+        return step, outcome.departure
 
     def _turn(self, due: Due, scored: Scored) -> Turn:
         ids, criteria = due.request.ids, self.rules.criteria

@@ -53,9 +53,12 @@ class Image(Text):
         return replace(read, text=_TOKEN_RUN.sub(lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", read.text))
 
     def given(self, subject: Subject, source: Source) -> Mapping[str, Any]:
-        if self._needs_processor(subject, source.prompt):
+        if subject.pipeline is None and self._needs_processor(subject, source.prompt):
             return apply_template(subject.processor, _in_parts(source.prompt))
         return super().given(subject, source)
+
+    def feed(self, pipeline: Any, prompt: Any = "a") -> None:
+        pipeline(text=prompt) if isinstance(pipeline, transformers.ImageTextToTextPipeline) else pipeline(prompt)
 
     def code(self, prompt: Prompt) -> str:
         if not prompt.messages:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import transformers
 
 from beamviz.models.inputs.arrays import read_arrays
@@ -14,7 +15,7 @@ from beamviz.models.inputs.text import Source, Text
 from beamviz.models.inputs.timestamps import TIMESTAMP, TimedVocabulary, is_timestamp, with_timestamps_of
 from beamviz.models.subject import Subject
 from beamviz.record.record import Prompt
-from beamviz.record.settings import Settings
+from beamviz.record.settings import WARPERS, Settings
 from beamviz.record.step import Hypothesis
 from beamviz.record.vocabulary import Vocabulary
 
@@ -26,6 +27,10 @@ _CHATTER = (
     "Using custom `forced_decoder_ids`",
     "will default to language detection",
 )
+_SUPPRESSING = {
+    "SuppressTokensLogitsProcessor": "suppress_tokens",
+    "SuppressTokensAtBeginLogitsProcessor": "begin_suppress_tokens",
+}
 _CHATTY = ("generation.utils", "generation.configuration_utils", "models.whisper.generation_whisper")
 
 
@@ -100,6 +105,32 @@ class Speech(Text):
         rate = subject.processor.sampling_rate
         samples = read_clip(source.audio, source.window, rate, subject.processor.chunk_length)
         return subject.processor(samples, sampling_rate=rate, return_tensors="pt")
+
+    def feed(self, pipeline: Any, prompt: Any = None) -> None:
+        pipeline(np.zeros(160, np.float32))
+
+    def as_outer_call(self, keywords: dict[str, Any], inputs: dict[str, Any]) -> None:
+        """Whisper has turned settings into processors and first tokens, and may be on any window or attempt."""
+        inputs.pop("attention_mask", None)  # over the frames of the whole recording; the encoder takes none
+        processors = []
+        for processor in keywords.pop("logits_processor", None) or ():
+            kind = type(processor).__name__
+            if name := _SUPPRESSING.get(kind):
+                keywords[name] = getattr(processor, name).tolist()
+            elif kind == "WhisperTimeStampLogitsProcessor":
+                keywords["return_timestamps"] = True
+            elif kind != "WhisperNoSpeechDetection":  # it only looks
+                processors.append(processor)
+        keywords["logits_processor"] = processors or None
+        length = keywords.pop("max_length", None)
+        if length and not keywords.get("max_new_tokens"):
+            keywords["max_new_tokens"] = length - inputs["decoder_input_ids"].shape[1]
+        if not isinstance(
+            keywords.get("language"), str
+        ):  # it is in the first tokens; naming it only saves detecting it
+            keywords.pop("language", None)
+        for name in () if keywords.get("do_sample") else WARPERS:
+            keywords.pop(name, None)
 
     def remark(self, vocabulary: Vocabulary, best: Hypothesis) -> str | None:
         stamps = "".join(

@@ -14,9 +14,10 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from beamviz.models.inputs.arrays import BATCH, read_arrays
+from beamviz.models.pipelines import would_call
 from beamviz.models.subject import Subject, is_transformer
 from beamviz.models.tokens import TokenizerVocabulary
-from beamviz.record.record import Prompt
+from beamviz.record.record import Captured, Prompt
 from beamviz.record.settings import Settings
 from beamviz.record.step import Hypothesis
 from beamviz.record.vocabulary import Vocabulary
@@ -33,6 +34,7 @@ class Source:
     prompt: Any = None
     audio: Any = None
     window: Any = None
+    captured: Captured | None = None
 
     def kept(self) -> "Source | None":
         """A copy that later edits of a list or tensor cannot reach. A file may go, so a clip's path is not kept."""
@@ -114,14 +116,25 @@ class Text:
         """Tokenize and check a prompt. Its `start` is left for `generate` to decide."""
         if source.audio is not None or source.window is not None:
             raise ValueError(f"audio and audio_window need a Whisper model, and {subject.name} is not one.")
-        return _read_text(subject, source.prompt, settings)
+        prompt = _only(source.prompt)
+        if subject.pipeline is None or not (isinstance(prompt, str) or is_chat(prompt)):
+            return _read_text(subject, prompt, settings)
+        read = _read_text(subject, self.given(subject, source), settings)
+        return replace(read, text=prompt) if isinstance(prompt, str) else read
+
+    def feed(self, pipeline: Any, prompt: Any = "a") -> None:
+        """Call a pipeline on a prompt, by default on any."""
+        pipeline(prompt)
+
+    def as_outer_call(self, keywords: dict[str, Any], inputs: dict[str, Any]) -> None:
+        """Rewrite what the base `generate` was given, in place, as a call to the model's own."""
 
     def given(self, subject: Subject, source: Source) -> Mapping[str, Any]:
         """The inputs that the user would hand to `generate`, made without `read`, so that `verify` checks that too."""
-        prompt, tokenizer = source.prompt, subject.tokenizer
-        if isinstance(prompt, list | tuple) and len(prompt) == 1 and isinstance(prompt[0], str):
-            prompt = prompt[0]
-        if is_chat(prompt):
+        prompt, tokenizer = _only(source.prompt), subject.tokenizer
+        if subject.pipeline is not None and is_text(prompt):
+            prompt = would_call(subject.pipeline, lambda twin: self.feed(twin, prompt))[0]
+        elif is_chat(prompt):
             prompt = apply_template(tokenizer, prompt)
         elif isinstance(prompt, str) and tokenizer is not None:
             prompt = tokenizer(prompt, return_token_type_ids=False, verbose=False)
@@ -183,14 +196,19 @@ class Text:
         return "\n".join([*remarks, f"inputs = {{{', '.join(tensors)}}}"])
 
 
+def _only(prompt: Any) -> Any:
+    """The text in a list of one."""
+    if not (isinstance(prompt, list | tuple) and prompt and all(isinstance(item, str) for item in prompt)):
+        return prompt
+    if len(prompt) > 1:
+        raise ValueError(BATCH.format(len(prompt)))
+    return prompt[0]
+
+
 def _read_text(subject: Subject, prompt: Any, settings: Settings) -> Prompt:
     if prompt is None:
         raise ValueError("There is no prompt; give a text, chat messages or token ids.")
     kind, messages = "ids", None
-    if isinstance(prompt, list | tuple) and prompt and all(isinstance(item, str) for item in prompt):
-        if len(prompt) > 1:
-            raise ValueError(BATCH.format(len(prompt)))
-        prompt = prompt[0]
     if isinstance(prompt, str):
         kind, inputs = "text", _tokenize(subject, prompt)
     elif is_chat(prompt):
