@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from beamviz import hashing, strategies
-    from beamviz.api import Comparison, Search, compare, load
+    from beamviz.api import Comparison, Runs, Search, capture, compare, load
     from beamviz.auditing import Audit, audit
     from beamviz.models.per_prefix import per_prefix
     from beamviz.record.explanation import Explanation
@@ -21,10 +21,12 @@ __all__ = [
     "Explanation",
     "Explorer",
     "Hypothesis",
+    "Runs",
     "Search",
     "Step",
     "TensorDictMap",
     "audit",
+    "capture",
     "compare",
     "explore",
     "hashing",
@@ -35,7 +37,7 @@ __all__ = [
 
 # Names load on first use, so that `import beamviz` and `beamviz --help` do not wait for torch.
 _HOMES = {
-    "api": ("Comparison", "Search", "compare", "load"),
+    "api": ("Comparison", "Runs", "Search", "capture", "compare", "load"),
     "auditing": ("Audit", "audit"),
     "models.per_prefix": ("per_prefix",),
     "record.explanation": ("Explanation",),

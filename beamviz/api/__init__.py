@@ -1,7 +1,8 @@
 """The public classes and functions, which join the layers below."""
 
+from beamviz.api.capturing import Runs, capture
 from beamviz.api.comparison import Comparison, compare
 from beamviz.api.loading import load
 from beamviz.api.search import NoticeWarning, Search
 
-__all__ = ["Comparison", "NoticeWarning", "Search", "compare", "load"]
+__all__ = ["Comparison", "NoticeWarning", "Runs", "Search", "capture", "compare", "load"]

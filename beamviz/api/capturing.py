@@ -1,0 +1,128 @@
+"""`capture`, and the list of searches that it fills."""
+
+import operator
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, overload
+
+from beamviz.api.search import Search
+from beamviz.figures import runs_table
+from beamviz.figures.runs_table import Line
+from beamviz.models.capturing.heard import Heard
+from beamviz.models.capturing.rows import Row, batch_size
+from beamviz.models.capturing.tap import listening
+from beamviz.models.loading import load_subject, own_tokenizer
+from beamviz.models.subject import Subject
+from beamviz.search.engine import Engine
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_COLUMNS = ["prompt", "output", "problem"]
+
+
+class Runs(Sequence[Search]):
+    """A finished `Search` for each prompt of each captured call, in order; made by `capture`.
+
+    It shows as a table of prompts and outputs. A search is built when it is first taken from the list. Taking one
+    that cannot be stepped raises a `ValueError` with the reason that the table gives.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._lock = tokenizer, threading.RLock()
+        self._calls: list[Heard] = []
+        self._searches: dict[Row, Search] = {}
+        self._subjects: dict[tuple[int, int], Subject] = {}
+
+    def __len__(self) -> int:
+        return len(self._rows())
+
+    @overload
+    def __getitem__(self, index: int) -> Search: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Search]: ...
+    def __getitem__(self, index: int | slice) -> Search | list[Search]:
+        rows = self._rows()
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(rows))[index]]
+        if not -len(rows) <= operator.index(index) < len(rows):
+            raise IndexError(f"There is no run {index}; {len(rows)} were captured.")
+        with self._lock:
+            if (row := rows[index]) not in self._searches:
+                try:
+                    self._searches[row] = self._build(row)
+                except (ValueError, TypeError) as error:
+                    raise ValueError(f"Run {index} cannot be stepped. {error}") from error
+                self._searches[row]._warn()
+            return self._searches[row]
+
+    def __repr__(self) -> str:
+        return runs_table.as_text(self._lines())
+
+    def _repr_html_(self) -> str:
+        return runs_table.as_html(self._lines())
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        """A row per run: its ``prompt``, its first ``output``, and the ``problem`` if it cannot be stepped."""
+        import pandas as pd  # slow to import
+
+        return pd.DataFrame([(line.prompt, line.output, line.problem) for line in self._lines()], columns=_COLUMNS)
+
+    def _rows(self) -> list[Row]:
+        return [Row(heard, index) for heard in list(self._calls) for index in range(batch_size(heard))]
+
+    def _subject(self, heard: Heard) -> Subject:
+        if heard.thread is not threading.current_thread():
+            heard.over.wait()  # a streamer ends just before its call returns
+        reader = self._tokenizer if heard.reader is None else heard.reader
+        if (key := (id(heard.model), id(reader))) not in self._subjects:
+            if reader is None and heard.name:
+                reader = own_tokenizer(heard.name, heard.model.config, {})
+            self._subjects[key] = replace(load_subject(heard.model, reader), presets={})
+        return self._subjects[key]
+
+    def _build(self, row: Row) -> Search:
+        subject = self._subject(row.heard)
+        source, keywords = row.call(subject)
+        if change := row.heard.stamp.change():
+            raise ValueError(f"The model has changed since the call: {change}. Change it back, and look again.")
+        engine = Engine.create(subject, source, keywords, row.holdings(keywords))
+        if row.heard.autocast:
+            engine.record.notice("The call ran under autocast, and a search runs in the model's own dtype.")
+        engine.seek(len(engine.complete().record.steps))
+        return Search._around(engine, [])
+
+    def _lines(self) -> list[Line]:
+        with self._lock:
+            return [self._line(row) for row in self._rows()]
+
+    def _line(self, row: Row) -> Line:
+        subject, problem = self._subject(row.heard), None
+        if row not in self._searches:
+            try:
+                row.call(subject)
+            except ValueError as error:
+                problem = str(error)
+        outputs = row.outputs()
+        output = subject.vocabulary.text(row.trimmed(outputs[0])) if outputs else None
+        notices = self._searches[row].notices if row in self._searches else ()
+        return Line(row.prompt(subject), output, len(outputs), problem, notices)
+
+
+@contextmanager
+def capture(tokenizer: Any = None) -> Iterator[Runs]:
+    """Record every `generate` or `pipeline` call in a ``with`` block, and give a `Search` for each of its prompts.
+
+    The calls return what they would have, and draw the same random numbers. Calls from threads that start inside the
+    block are recorded too. Afterwards nothing stays patched.
+
+    Parameters
+    ----------
+    tokenizer
+        For calls that have none of their own. By default it is loaded by the model's name.
+    """
+    runs = Runs(tokenizer)
+    with listening(runs._calls):
+        yield runs
