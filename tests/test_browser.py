@@ -302,3 +302,22 @@ def test_the_exported_page_offline_and_with_markup(page, tmp_path):
     tiny.on_table(strategy="exact").run().to_html(tmp_path / "exact.html")
     page.goto((tmp_path / "exact.html").as_uri())
     expect(page.locator("#sentence")).to_contain_text("Proved best")
+
+
+def test_picking_a_captured_run(lab, page):
+    lab.open(
+        page,
+        "import beamviz, torch\nfrom tests import tiny\n"
+        "model, ids = tiny.model('gpt2'), torch.tensor([[4, 5], [6, 7]])\n"
+        "with beamviz.capture() as runs:\n"
+        "    model.generate(ids[:1], max_time=60)\n"
+        "    model.generate(ids, max_new_tokens=3)\n"
+        "beamviz.explore(runs)",
+    )
+    runs, prompt = page.locator(".bv-runs select"), page.get_by_placeholder("prompt", exact=True)
+    expect(prompt).to_have_value("4 5")
+    runs.select_option(index=2)
+    expect(prompt).to_have_value("6 7")
+    runs.select_option(index=0)
+    expect(page.locator(".bv-error")).to_contain_text("Run 0 cannot be stepped. max_time")
+    expect(runs.locator("option:checked")).to_contain_text("6 7")

@@ -10,12 +10,13 @@ from typing import Any
 import ipywidgets as w
 from IPython.display import display
 
-from beamviz.api import NoticeWarning, Search
+from beamviz.api import NoticeWarning, Runs, Search
 from beamviz.widget import panels
 from beamviz.widget.canvas import Canvas
 from beamviz.widget.controls import Transport, styled
 from beamviz.widget.desk import Desk
 from beamviz.widget.form import Form
+from beamviz.widget.picker import Picker
 from beamviz.widget.still import Still
 from beamviz.widget.tools import ForkTool, ShareTool, WhyNotTool
 
@@ -29,7 +30,7 @@ class Explorer(w.VBox):
     frames cannot pile up behind Pause.
     """
 
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: Search, runs: Runs | None = None) -> None:
         super().__init__()
         self._lock, self._acting = threading.RLock(), False
         self._desk = desk = Desk(search)
@@ -49,7 +50,9 @@ class Explorer(w.VBox):
         self._status = w.HTML()  # progress and errors of the tabs, beside them
         stage = styled(w.VBox([self._canvas, self._transport.scrollers]), "bv-stage")
         side = styled(w.Box([w.VBox([self._selected, self._fork.on_node, self._lists])]), "bv-side")
+        self._pickers = [] if runs is None else [Picker(desk, runs, self._act)]
         self.children = (
+            *(picker.widget for picker in self._pickers),
             self._header,
             self._form.top,
             self._transport.widget,
@@ -132,8 +135,8 @@ class Explorer(w.VBox):
             selected,
         )
         self._transport.update(window, foldable)
-        for tool in self._tools.values():
-            tool.update()
+        for part in (*self._tools.values(), *self._pickers):
+            part.update()
 
     def _on_search_moved(self, search: Search) -> None:
         def catch_up() -> None:

@@ -10,21 +10,26 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from beamviz.api import NoticeWarning, Search
+from beamviz.api import NoticeWarning, Runs, Search
 from beamviz.widget.explorer import Explorer
+from beamviz.widget.picker import first_steppable
 
 
 def explore(model: Any, prompt: Any = None, tokenizer: Any = None, device: Any = None, **settings: Any) -> Explorer:
     """A widget that steps, draws and explains a search.
 
-    Takes the arguments of `Search`, or a `Search` alone. The widget's ``search`` attribute is the branch on show.
+    Takes the arguments of `Search`; or alone, a `Search` or the runs of `capture`, which it lists to pick from. The
+    widget's ``search`` attribute is the branch on show.
     """
+    is_made = isinstance(model, Search | Runs)
+    if is_made and (settings or any(value is not None for value in (prompt, tokenizer, device))):
+        raise TypeError("explore(search) takes no other arguments; to change settings, use search.fork(...).")
     if isinstance(model, Search):
-        if settings or any(value is not None for value in (prompt, tokenizer, device)):
-            raise TypeError("explore(search) takes no other arguments; to change settings, use search.fork(...).")
         return Explorer(model)
     with _loading(model), warnings.catch_warnings():
         warnings.simplefilter("ignore", NoticeWarning)  # the widget shows them
+        if isinstance(model, Runs):
+            return Explorer(first_steppable(model), model)
         search = Search(model, prompt, tokenizer, device, **settings)
     return Explorer(search)
 

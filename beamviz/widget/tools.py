@@ -24,6 +24,7 @@ class WhyNotTool:
     def __init__(self, desk: Desk, act: Act, say: Say) -> None:
         self._desk, self._say = desk, say
         self._shown: Explanation | None = None
+        self._whole = desk.record.prompt.encoder_decoder
         self.text = text_field("the text you wanted")
         self.kind = w.Dropdown(
             options=[("as a beginning", False), ("as a whole output", True)], value=desk.record.prompt.encoder_decoder
@@ -39,7 +40,9 @@ class WhyNotTool:
 
     def update(self) -> None:
         """Show the answer whose path is drawn."""
-        wanted = self._desk.view.wanted
+        wanted, whole = self._desk.view.wanted, self._desk.record.prompt.encoder_decoder
+        if whole != self._whole:  # a run of another kind of model
+            self.kind.value = self._whole = whole
         if wanted is not None and wanted is not self._shown:  # perhaps asked from code, or on another branch
             self.text.value = wanted.text
         self._shown = wanted

@@ -1,0 +1,44 @@
+"""The list of captured runs above the widget."""
+
+import ipywidgets as w
+
+from beamviz.api import Runs, Search
+from beamviz.figures.runs_table import NOTHING
+from beamviz.widget.controls import Act, on_change, styled
+from beamviz.widget.desk import Desk
+
+_VISIBLE = 5  # rows
+
+
+def first_steppable(runs: Runs) -> Search:
+    """The run that the widget opens with."""
+    problems = []
+    for index in range(len(runs)):
+        try:
+            return runs[index]
+        except ValueError as problem:
+            problems.append(problem)
+    raise problems[0] if problems else ValueError(NOTHING)
+
+
+class Picker:
+    """Picking a row builds its search and shows it. The list follows when the viewer switches branches."""
+
+    def __init__(self, desk: Desk, runs: Runs, act: Act) -> None:
+        self._desk, self._runs = desk, runs
+        labels = [
+            f"{number}.  {line.shown_prompt(60)}  →  {line.shown_output(70)}"
+            + ("  (cannot be stepped)" if line.problem else "")
+            for number, line in enumerate(runs._lines())
+        ]
+        select = w.Select(options=[(label, i) for i, label in enumerate(labels)], rows=min(len(labels), _VISIBLE))
+        self.widget = styled(on_change(select, act, self._pick), "bv-runs")
+
+    def update(self) -> None:
+        """Mark the run that the search on show comes from."""
+        place = self._runs._place_of(self._desk.search.branches[0])
+        self.widget.value = place if place in range(len(self.widget.options)) else None
+
+    def _pick(self, index: int | None) -> None:
+        if index is not None:
+            self._desk.show(self._runs[index])
