@@ -39,9 +39,10 @@ class Search:
     Parameters
     ----------
     model
-        A hub name, a folder, a loaded ``transformers`` model, or a function ``ids [n, t] -> logits [n, vocab]``.
+        A hub name, a folder, a loaded ``transformers`` or PEFT model, a pipeline, or a function
+        ``ids [n, t] -> logits [n, vocab]``.
     prompt
-        Text, chat messages, token ids, or a tokenizer's or processor's output.
+        Text, chat messages, which may hold images, token ids, or a tokenizer's or processor's output.
     tokenizer
         A tokenizer, its name, or a list of words, one per id. By default the model's own; without one, ids stand in.
     device
@@ -52,8 +53,8 @@ class Search:
         ``(start, end)`` in seconds. Needed for audio over 30 s.
     **settings
         ``generate``'s keywords, with ``num_beams`` 4 by default; ``strategy``, ``seed``, ``fast`` and the
-        strategies' own settings; and for a model given by name ``dtype``, ``device_map``, ``revision`` and
-        ``trust_remote_code``.
+        strategies' own settings; and for a model given by name ``dtype``, ``device_map``, ``revision``,
+        ``trust_remote_code``, ``token`` and ``quantization_config``. None switches an inherited setting off.
     """
 
     def __init__(
