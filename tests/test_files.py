@@ -250,3 +250,14 @@ def test_a_chain_of_2000_forks(path):
     assert search.figure().data
     search.save(path)
     assert beamviz.load(path).results == on_table().run().results
+
+
+def test_the_version_2_fixture_opens_whole_and_resumes():
+    """Six captured samples of a padded row, and a fork of them."""
+    loaded = beamviz.load(VERSION_1.with_stem("version2"), tiny.model("gpt2"))
+    expected = [("22 1 1 4", 1), ("15 5 5 18", 2), ("1 1 18 22", 1), ("15 5 5 18", 2), ("1 1 1 4", 1), ("15 10 3 9", 1)]
+    assert [(result.text, result.count) for result in loaded.results] == expected
+    assert loaded.verify()
+    fork = loaded.branches[1]
+    assert (fork.name, fork.position) == ("after step 2: ban “·23”", 3)
+    assert [(result.text, result.count) for result in fork.run().results] == expected
