@@ -69,8 +69,8 @@ def test_what_generate_returns_in_every_reading(make, width, fast, tmp_path):
         search.run().results, tiny.generated(model, PROMPT, num_beams=width, logits_processor=[make()], **PLAIN)
     )
     tiny.assert_debuggable(search, model, tmp_path, logits_processor=[make()])
-    broken = [notice for notice in search.notices if "NoRepeats keeps state in histories" in notice]
-    assert len(search.notices) == len(broken) == (make is NoRepeats and width > 1)
+    broken = [notice for notice in search.notices if f"{make.__name__} keeps state in histories, by row" in notice]
+    assert len(search.notices) == len(broken) == (make is not counting and width > 1)
 
 
 @pytest.mark.parametrize(("width", "wrap"), [(1, lambda make: make()), (4, per_prefix)])
@@ -132,15 +132,38 @@ def test_a_parameter_that_the_user_changes_counts_in_the_next_fork():
 SEEN = []
 
 
-def through_a_global(ids, scores):
-    SEEN.append(1)
-    return scores.roll(len(SEEN), 1) * (1 + len(SEEN) / 4)
+class ThroughAGlobal:
+    def __call__(self, ids, scores):
+        SEEN.append(1)
+        return scores.roll(len(SEEN), 1)
+
+
+def test_state_in_a_global_is_copied_too(tmp_path):
+    SEEN.clear()
+    search = Search(tiny.model("gpt2"), PROMPT, logits_processor=[ThroughAGlobal()], **PLAIN).run()
+    assert search.verify()
+    tiny.assert_same(search.seek(3).fork().run().results, tiny.pairs(search.run()))
+    assert len(SEEN) == 8
+
+
+class ThroughItsClass:
+    calls = 0
+
+    def __call__(self, ids, scores):
+        ThroughItsClass.calls += 1
+        return scores * (1 + ThroughItsClass.calls / 4)
+
+
+class Resource(NoRepeats):
+    def close(self):
+        pass
 
 
 @pytest.mark.parametrize(
     ("processor", "words"),
     [
-        (through_a_global, "through_a_global, which keeps state in global SEEN"),
+        (ThroughItsClass(), "ThroughItsClass, which keeps state in class variable calls"),
+        (Resource(), "Resource keeps state in histories, which cannot be copied"),
         (lambda ids, scores: scores + torch.rand_like(scores), "<lambda>, which keeps state that cannot be seen"),
     ],
 )
@@ -151,8 +174,53 @@ def test_state_that_cannot_be_copied_is_named(processor, words):
             use()
 
 
+def test_state_too_large_to_copy_does_not_leak_between_beams():
+    class Counts:
+        def __init__(self):
+            self.seen = {token: [] for token in range(2000)}
+
+        def __call__(self, ids, scores):
+            if ids.shape[1] > len(PROMPT):
+                self.seen[int(ids[0, -1])].append(1)
+            return scores.index_fill(1, torch.tensor([t for t in range(24) if self.seen[t]]).long(), -torch.inf)
+
+    model, settings = tiny.model("llama"), PLAIN | {"num_beams": 3}
+    expected = tiny.generated(model, PROMPT, logits_processor=[no_repeats], **settings)
+    assert tiny.generated(model, PROMPT, logits_processor=[per_prefix(Counts)], **settings) == expected
+
+
+def test_per_prefix_starts_anew_on_the_last_calls_output():
+    model, processor, settings = tiny.model("llama"), per_prefix(NoRepeats), PLAIN | {"num_beams": 1}
+    ((first, _),) = tiny.generated(model, PROMPT, logits_processor=[processor], **settings)
+    again, fresh = (
+        tiny.generated(model, [*PROMPT, *first], logits_processor=[each], **settings)
+        for each in (processor, NoRepeats())
+    )
+    assert again == fresh
+
+
+def test_copies_keep_identities_and_lazy_tables_suit_any_strategy():
+    sentinel = object()
+
+    class Lookup:
+        def __init__(self):
+            self.mode, self.start, self.mask = sentinel, tiny.FavourEven(), None
+            self.start.name = "start"
+            self.table = {self.start: 15}
+
+        def __call__(self, ids, scores):
+            if self.mask is None:
+                self.mask = torch.arange(24) == self.table[self.start]
+            return scores + 9.0 * self.mask * (self.mode is sentinel)
+
+    search = Search(tiny.model("gpt2"), PROMPT, logits_processor=[Lookup()], **PLAIN).run()
+    assert search.verify()
+    assert search.why_not([15]).verdict == "found"
+    assert search.seek(0).fork(num_beam_groups=2, diversity_penalty=1.0).run().results[0].tokens[0] == 15
+
+
 def test_a_strategy_that_calls_it_twice_a_step_is_refused():
-    with pytest.raises(ValueError, match="NoRepeats keeps state in histories, so it must see each step once"):
+    with pytest.raises(ValueError, match="NoRepeats keeps state in histories, by row, so it must see each step once"):
         Search(
             tiny.model("gpt2"), PROMPT, logits_processor=[NoRepeats()], num_beam_groups=2, diversity_penalty=1.0
         ).run()

@@ -43,10 +43,6 @@ class Criteria:
         if self._scores is not None:
             self._scores += (scores,)
 
-    def by_row(self) -> list[Use]:
-        """The user's criteria that keep a variable with an item for each row."""
-        return [use for use in self.uses if use.keeps_rows]
-
     def ends(self, ids: Tensor, judged: int | None = None) -> Tensor:
         """For each row of `ids`, the `End` that it meets. The user's criteria see the first `judged` rows only."""
         ends = torch.zeros(len(ids), dtype=torch.int64, device=ids.device)

@@ -1,15 +1,16 @@
 """`per_prefix`: a stateful logits processor, made right for beams."""
 
 import inspect
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor
+from transformers import LogitsProcessor, LogitsProcessorList
 
-from beamviz.models.state import Copy
+from beamviz.models.copying import Copy
 
 
 @dataclass(eq=False)
@@ -30,10 +31,11 @@ class PerPrefix(LogitsProcessor):
         self._make = make_processor
         self._nodes: dict[tuple[int, ...], _Node] = {}  # the rows of the last call
         self._can_copy = True
+        self._caller: Any = None
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         rows = list(map(tuple, input_ids.tolist()))
-        parents, self._nodes = self._nodes, {}
+        parents, self._nodes = {} if self._is_another_call() else self._nodes, {}
         first_row = {prefix: row for row, prefix in reversed(list(enumerate(rows)))}
         heirs = {prefix[:-1]: prefix for prefix in first_row}  # one child takes its parent's processor over
         # All copies are made before any processor moves on.
@@ -48,6 +50,14 @@ class PerPrefix(LogitsProcessor):
         for parent in parents.values():
             parent.processor = parent.banned = None
         return torch.cat([outputs[prefix] for prefix in rows])
+
+    def _is_another_call(self) -> bool:
+        """`generate` makes a new list of processors for each call. The ids cannot tell a continuation from a step."""
+        caller = inspect.currentframe().f_back.f_back.f_locals.get("self")  # type: ignore[union-attr]
+        if not isinstance(caller, LogitsProcessorList):
+            return False
+        last, self._caller = self._caller and self._caller(), weakref.ref(caller)
+        return last is not caller
 
     def _inherit(self, parent: _Node | None, is_heir: bool) -> Any:
         if parent is None:

@@ -79,6 +79,11 @@ class Rules:
         """Whether nothing but this instance has moved their state."""
         return all(use.is_undisturbed() for use in self._uses)
 
+    def unchecked_by_row(self) -> list[Use]:
+        """The code that keeps state by row, where it cannot be shown what the order of rows does to it."""
+        unwatched = [watch.use for _, watch in self._watches if not watch.use.can_be_doubled]
+        return [use for use in (*unwatched, *self.criteria.uses) if use.keeps_rows]
+
     def broken_by_reordering(self) -> list[tuple[str, Original, int]]:
         """The rules shown to give a beam another beam's scores, with their code and the first such step."""
         return [

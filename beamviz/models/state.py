@@ -1,15 +1,13 @@
-"""Copy and inspect whatever state a user's processor or criterion keeps.
+"""Look into a user's processor or criterion: what it holds, what it names, and whether any of that has changed."""
 
-`copy.deepcopy` will not do: it shares closures, copies whole models and tokenizers, and fails on grammars.
-"""
-
-import copy
+import dis
 import enum
 import functools
 import inspect
 import logging
 import math
 import re
+import sys
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -19,82 +17,25 @@ import numpy as np
 import torch
 import transformers
 
-#: Objects are visited breadth first. Those beyond this many, and the items of longer containers, count as constants.
+#: Objects are visited breadth first. Those beyond this many, and the items of longer containers, are not.
 _MOST = 1000
 _LARGEST_ARRAY = 2**22
 _ATOMS = (type(None), int, float, complex, str, bytes, range, enum.Enum, np.generic, torch.dtype, torch.device)
 _CONSTANTS = (type, types.ModuleType, types.BuiltinFunctionType, re.Pattern, logging.Logger, torch.nn.Parameter)
 _LOADED = (transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase, transformers.ProcessorMixin)
 _XGRAMMAR_CONSTANTS = ("CompiledGrammar", "TokenizerInfo")
-_CONTAINERS = (list, tuple, deque, set, frozenset, dict)
-
-
-class Copy:
-    """A copy of `code` that shares no state with it, unless `whole` is False."""
-
-    def __init__(self, code: Any) -> None:
-        self.whole = True
-        self._chosen = {id(node) for node in _walk(code)}
-        self._made: dict[int, Any] = {}
-        self.code = self._of(code)
-
-    def _of(self, node: Any) -> Any:
-        if id(node) in self._chosen and id(node) not in self._made:
-            try:
-                self._made[id(node)] = self._build(node)
-            except Exception:  # a lock, a file, or an object of some C library
-                self._made[id(node)], self.whole = node, False
-        return self._made.get(id(node), node)
-
-    def _build(self, node: Any) -> Any:
-        if isinstance(node, types.FunctionType):
-            return self._function(node)
-        if isinstance(node, types.MethodType):
-            return types.MethodType(node.__func__, self._of(node.__self__))
-        if isinstance(node, functools.partial):
-            keywords = {name: self._of(value) for name, value in node.keywords.items()}
-            return functools.partial(self._of(node.func), *map(self._of, node.args), **keywords)
-        if type(node) is tuple:
-            return tuple(map(self._of, node))
-        if isinstance(node, torch.Tensor):
-            return node.detach().clone()
-        if _is_xgrammar(node, "GrammarMatcher"):
-            return node.fork()
-        if hasattr(node, "__del__") or hasattr(node, "close"):
-            raise TypeError("a resource")
-        parts = _parts(node)
-        if not parts and not isinstance(node, _CONTAINERS):
-            return copy.deepcopy(node)
-        self._made[id(node)] = clone = copy.copy(node)  # first, as its parts may lead back to it
-        for key, part in parts.items():
-            if (made := self._of(part)) is not part:
-                clone.__setitem__(key, made) if isinstance(node, _CONTAINERS) else object.__setattr__(clone, key, made)
-        return clone
-
-    def _function(self, function: types.FunctionType) -> types.FunctionType:
-        old = function.__closure__ or ()
-        cells = tuple(self._made.setdefault(id(cell), types.CellType()) for cell in old)
-        clone = types.FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
-        self._made[id(function)] = clone
-        for cell, source in zip(cells, old, strict=True):
-            cell.cell_contents = self._of(source.cell_contents)
-        clone.__defaults__ = function.__defaults__ and tuple(map(self._of, function.__defaults__))
-        clone.__kwdefaults__ = function.__kwdefaults__
-        vars(clone).update({name: self._of(value) for name, value in vars(function).items()})
-        return clone
+CONTAINERS = (list, tuple, deque, set, frozenset, dict)
 
 
 def state_of(code: Any) -> dict[str, list[Any]]:
     """A summary of each variable that `code` holds or names. Equal summaries mean that no change can be seen."""
     owner = code.__self__ if isinstance(code, types.MethodType) else code
-    variables = {str(name): part for name, part in _parts(owner).items()}
-    variables |= {f"global {name}": value for name, value in _globals_of(code).items()}
-    if not isinstance(owner, types.FunctionType):
-        shared = vars(type(owner)).items()
-        variables |= {
-            f"class variable {name}": value for name, value in shared if isinstance(value, list | dict | set | int)
-        }
-    return {name: [_summary(value), *map(_summary, _walk(value))] for name, value in variables.items()}
+    variables = {str(name): part for name, part in parts_of(owner).items()}
+    for name, part in class_parts(owner).items():
+        if isinstance(part, types.FunctionType):
+            del variables[name]
+            variables |= {f"global {name}": value for name, value in globals_of(part).items()}
+    return {name: [_summary(value), *map(_summary, walk(value))] for name, value in variables.items()}
 
 
 def changed_variables(before: dict[str, list[Any]], after: dict[str, list[Any]]) -> list[str]:
@@ -103,8 +44,8 @@ def changed_variables(before: dict[str, list[Any]], after: dict[str, list[Any]])
 
 
 def is_shared(variable: str) -> bool:
-    """Whether all copies have a variable of `state_of` in common."""
-    return " " in variable
+    """Whether copies may have a variable of `state_of` in common, as they do if code reaches it by its class's name."""
+    return variable.startswith("class ")
 
 
 def entry_point(code: Any) -> Any:
@@ -112,49 +53,91 @@ def entry_point(code: Any) -> Any:
     return inspect.unwrap(code if inspect.isroutine(code) else type(code).__call__)
 
 
-def _globals_of(code: Any) -> dict[str, Any]:
-    function = entry_point(code)
-    names, known = getattr(getattr(function, "__code__", None), "co_names", ()), getattr(function, "__globals__", {})
-    return {name: known[name] for name in names if name in known and not callable(known[name])}
+def globals_of(function: types.FunctionType) -> dict[str, Any]:
+    """The data, and the functions of its own module, that a function names. A library's count as constants."""
+    known = function.__globals__
+    if _is_library(known):
+        return {}
+    named = {name: known[name] for name in _names_in(function.__code__) if name in known}
+    return {
+        name: value
+        for name, value in named.items()
+        if not isinstance(value, _CONSTANTS + _LOADED) and getattr(value, "__globals__", known) is known
+    }
 
 
-def _is_xgrammar(node: Any, *names: str) -> bool:
+def class_parts(node: Any) -> dict[str, Any]:
+    """The variables of an object's classes, and those of their methods that name globals; none of a library's."""
+    found: dict[str, Any] = {}
+    for kind in reversed(type(node).__mro__):
+        if kind.__module__ not in sys.modules or not _is_library(vars(sys.modules[kind.__module__])):
+            found |= vars(kind)
+    methods = {f"method {name}": x for name, x in found.items() if isinstance(x, types.FunctionType) and globals_of(x)}
+    data = {name: x for name, x in found.items() if not name.startswith(("__", "_abc")) and not hasattr(x, "__get__")}
+    return methods | {f"class variable {name}": value for name, value in data.items()}
+
+
+def leaves_out(node: Any, visited: set[int]) -> bool:
+    """Whether a visited object holds one that may change and was not visited."""
+    if isinstance(node, CONTAINERS) and len(node) > _MOST:
+        items = node.values() if isinstance(node, dict) else node
+        return not all(issubclass(kind, _ATOMS) for kind in set(map(type, items)))
+    return any(id(part) not in visited and _may_change(part) for part in parts_of(node).values())
+
+
+@functools.lru_cache(1024)
+def _names_in(code: types.CodeType) -> frozenset[str]:
+    names = {each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")}
+    return frozenset(names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+
+
+def _is_library(namespace: dict[str, Any]) -> bool:
+    package = str(namespace.get("__name__")).split(".")[0]
+    return package in sys.stdlib_module_names or package == "beamviz" or "-packages" in str(namespace.get("__file__"))
+
+
+def is_xgrammar(node: Any, *names: str) -> bool:
+    """Whether an object is of one of xgrammar's classes."""
     return type(node).__name__ in names and type(node).__module__.startswith("xgrammar")
 
 
 def _may_change(node: Any) -> bool:
-    if isinstance(node, _ATOMS + _CONSTANTS + _LOADED) or _is_xgrammar(node, *_XGRAMMAR_CONSTANTS):
+    if type(node) is object:  # a sentinel
+        return False
+    if isinstance(node, _ATOMS + _CONSTANTS + _LOADED) or is_xgrammar(node, *_XGRAMMAR_CONSTANTS):
         return False
     return not isinstance(node, torch.Tensor | np.ndarray) or math.prod(node.shape) <= _LARGEST_ARRAY
 
 
-def _parts(node: Any) -> dict[Any, Any]:
-    if isinstance(node, _CONTAINERS):
+def parts_of(node: Any) -> dict[Any, Any]:
+    """What an object refers to, by name or place."""
+    if isinstance(node, CONTAINERS):
         if len(node) > _MOST or isinstance(node, set | frozenset):
             return {}
         return dict(node) if isinstance(node, dict) else dict(enumerate(node))
     if isinstance(node, types.FunctionType):
         cells = zip(node.__code__.co_freevars, node.__closure__ or (), strict=True)
         filled = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
-        return filled | {"defaults": node.__defaults__} | vars(node)
+        named = {f"global {name}": value for name, value in globals_of(node).items()}
+        return filled | {"defaults": node.__defaults__} | vars(node) | named
     if isinstance(node, types.MethodType):
-        return {"self": node.__self__}
+        return {"self": node.__self__, "function": node.__func__}
     if isinstance(node, functools.partial):
         return {"func": node.func, **dict(enumerate(node.args)), **node.keywords}
     if isinstance(node, torch.Tensor):
         return {}
     slots = [name for name in getattr(type(node), "__slots__", ()) if not name.startswith("__") and hasattr(node, name)]
-    return {name: getattr(node, name) for name in slots} | getattr(node, "__dict__", {})
+    return {name: getattr(node, name) for name in slots} | getattr(node, "__dict__", {}) | class_parts(node)
 
 
-def _walk(root: Any) -> Iterator[Any]:
+def walk(root: Any) -> Iterator[Any]:
     """The objects that may change, nearest first."""
     queue = deque(filter(_may_change, [root]))
     seen = set(map(id, queue))
     while queue:
         node = queue.popleft()
         yield node
-        for part in _parts(node).values() if len(seen) < _MOST else ():
+        for part in parts_of(node).values() if len(seen) < _MOST else ():
             if id(part) not in seen and _may_change(part):
                 seen.add(id(part))
                 queue.append(part)
@@ -170,5 +153,5 @@ def _summary(node: Any) -> Any:
         return node.shape, node.size <= _MOST and node.tobytes()
     if not _may_change(node):
         return type(node)
-    atoms = [part for part in _parts(node).values() if isinstance(part, _ATOMS)]
-    return type(node), isinstance(node, _CONTAINERS) and len(node), atoms
+    atoms = [part for part in parts_of(node).values() if isinstance(part, _ATOMS)]
+    return type(node), isinstance(node, CONTAINERS) and len(node), atoms

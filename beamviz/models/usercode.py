@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from beamviz.models.state import Copy, changed_variables, is_shared, state_of
+from beamviz.models.copying import Copy
+from beamviz.models.per_prefix import PerPrefix
+from beamviz.models.state import changed_variables, is_shared, state_of
 from beamviz.record.settings import CODE, Settings, describe_code
 
 
@@ -29,6 +31,7 @@ class Original:
         self.variables: list[str] = []  # those that a call was seen to change
         self.was_called = False
         self.copies = 0
+        self._at_first = None if pristine.whole else state_of(pristine.code)
         self._pristine, self._lent = pristine.code, not lends
 
     @property
@@ -43,6 +46,8 @@ class Original:
 
     def copy(self) -> Any:
         """The code as it was given."""
+        if self._at_first is not None and (moved := changed_variables(self._at_first, state_of(self._pristine))):
+            raise ValueError(f"{self.name} keeps state in {moved[0]}, which cannot be copied, so it cannot be rewound.")
         self.copies += 1
         return Copy(self._pristine).code
 
@@ -141,9 +146,10 @@ class Use:
             self._code = original.take() if self._borrows else original.copy()
             self._call = original.wrap(self._code)
             self._call = self._call if self._build is None else self._build(self._call)
-        if original.variables and self._build is None and self._length not in (None, ids.shape[1] - 1):
+        in_order = self._build is not None or self._length in (None, ids.shape[1] - 1)
+        if not in_order and (self.keeps_rows or isinstance(self._code, PerPrefix)):
             raise ValueError(
-                f"{original.name} {original.state_words()}, so it must see each step once and in order, "
+                f"{original.name} {original.state_words()}, by row, so it must see each step once and in order, "
                 "which this strategy does not do."
             )
         before = state_of(self._code)
@@ -170,7 +176,8 @@ class Use:
         """Whether a variable that it changes has as many items as its last call had rows, and that is several."""
         values = (getattr(self._code, name, None) for name in self.original.variables)
         sized = (x for x in values if isinstance(x, list | dict) or (isinstance(x, Tensor) and x.ndim))
-        return self._rows > 1 and any(len(value) == self._rows for value in sized)
+        is_by_row = self._rows > 1 and not isinstance(self._code, PerPrefix)
+        return is_by_row and any(len(value) == self._rows for value in sized)
 
     @property
     def can_be_doubled(self) -> bool:

@@ -23,16 +23,16 @@ def check_repeats(step: Step, seen: Observed, originals: Sequence[Original], tol
     causes = " or ".join(f"{original.name}, which {original.state_words()}," for original in suspects)
     raise ValueError(
         f"Step {step.number} cannot be repeated: {causes} does not act as it did. To be rewound, code must keep all "
-        "its state in its own attributes, and draw no global random numbers."
+        "its state where it can be copied, and draw no global random numbers."
     )
 
 
 def reordering_notices(rules: Rules, beams: int) -> list[str]:
-    """A sentence for each rule that the reordering of beams was shown to break, and each criterion at risk."""
+    """A sentence for each rule that the reordering of beams was shown to break, and other code at risk."""
     return [
-        f"{use.original.name} {use.original.state_words()}, by row, and in a beam search a row holds another candidate "
+        f"{use.original.name} {use.original.state_words()}, by row, and in a beam search a row may hold another text "
         "at each step. The search returns what generate does. Decide from input_ids alone."
-        for use in (rules.criteria.by_row() if beams > 1 else ())
+        for use in (rules.unchecked_by_row() if beams > 1 else ())
     ] + [
         f"{name} {original.state_words()}, by row, and generate reorders its beams: at step {step} a beam was scored "
         "with another beam's state. The search returns what generate does. "

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from beamviz.models.copying import Copy
 from beamviz.models.keywords import config_values, split_call
 from beamviz.models.pipelines import is_pipeline
 from beamviz.models.stamp import Stamp
-from beamviz.models.state import Copy
-from beamviz.record.settings import CODE
+from beamviz.models.state import changed_variables, state_of
+from beamviz.record.settings import CODE, describe_code
 
 _FRAMES = 24  # how far up the stack a pipeline is looked for
 
@@ -39,6 +40,7 @@ class Heard:
         self.problem: str | None = None
         self.reader: Any = None
         self.name = ""
+        self._shared: list[tuple[Any, Any]] = []  # code that was not copied whole, and its state before the call
         try:
             given = inspect.signature(generate).bind(model, *args, **kwargs).arguments
             self._note(
@@ -55,6 +57,9 @@ class Heard:
             self.sequences = _kept(sequences)
         else:
             self.problem = self.problem or "It returned something other than rows of token ids."
+        for code, before in self._shared:
+            if moved := changed_variables(before, state_of(code)):
+                self.problem = f"{describe_code(code)} keeps state in {moved[0]}, which cannot be copied."
         self.over.set()
 
     def failed(self, error: BaseException) -> None:
@@ -69,7 +74,7 @@ class Heard:
             given[getattr(reads, "main_input_name", model.main_input_name)] = main
         inputs, settings = split_call(given)
         self.inputs = {name: _kept(value) for name, value in inputs.items()}
-        self.settings = {name: _kept_setting(name, value) for name, value in settings.items()}
+        self.settings = {name: self._kept_setting(name, value) for name, value in settings.items()}
         self.inherited = _kept(config_values(model.generation_config))
         # PEFT's prompt and prefix tuning are in the wrapper, unless it has already put them into the embeddings.
         wrapper = getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", model)
@@ -84,6 +89,19 @@ class Heard:
         self.autocast = torch.is_autocast_enabled("cpu" if on_cpu else device.type)
         state = torch.get_rng_state() if on_cpu else torch.get_device_module(device).get_rng_state(device)
         self.random_state: np.ndarray = state.numpy()
+
+    def _kept_setting(self, name: str, value: Any) -> Any:
+        if name in CODE:
+            return list(map(self._kept_code, value)) if isinstance(value, list | tuple) else self._kept_code(value)
+        if name in ("cache", "past_key_values"):  # by the end of the call it is full in any case
+            return value.get_seq_length()
+        return _kept(value)
+
+    def _kept_code(self, code: Any) -> Any:
+        kept = Copy(code)
+        if not kept.whole:
+            self._shared.append((kept.code, state_of(kept.code)))
+        return kept.code
 
     def _look_up_the_stack(self) -> None:
         frame = inspect.currentframe()
@@ -105,11 +123,3 @@ def _kept(value: Any) -> Any:
     if type(value) is dict:
         return {name: _kept(item) for name, item in value.items()}
     return copy.copy(value) if isinstance(value, np.ndarray) else value
-
-
-def _kept_setting(name: str, value: Any) -> Any:
-    if name in CODE:
-        return [Copy(code).code for code in value] if isinstance(value, list | tuple) else Copy(value).code
-    if name in ("cache", "past_key_values"):  # by the end of the call it is full in any case
-        return value.get_seq_length()
-    return _kept(value)

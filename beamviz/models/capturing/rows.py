@@ -85,6 +85,8 @@ class Row:
             raise ValueError("It went on from a filled cache (past_key_values), whose contents are not in its inputs.")
         for name in keywords.keys() & set(_NEGATIVE):
             keywords[name] = self._own(keywords[name]) if len(keywords[name]) > 1 else keywords[name]
+        if np.ndim(starts := _plain(keywords.get("decoder_start_token_id"))):
+            keywords["decoder_start_token_id"] = starts[self.index]
         subject.kind.as_outer_call(keywords, inputs)
         try:
             keywords = _as_today(subject, heard, keywords)
