@@ -12,7 +12,7 @@ from beamviz import Search, capture
 from tests import tiny
 from tests.test_adapters import adapted
 from tests.test_images import llava, qwen, tiny_vision
-from tests.test_stateful import NoRepeats
+from tests.test_stateful import NoRepeats, Resource
 
 pytestmark = pytest.mark.filterwarnings("ignore::beamviz.api.NoticeWarning")
 IDS = torch.tensor([[4, 5, 6], [7, 8, 9], [10, 11, 3]])
@@ -268,3 +268,49 @@ def test_the_table_keeps_text_as_text():
         tiny.model("gpt2").generate(torch.tensor([[0, 1]]), attention_mask=torch.ones(1, 2), max_new_tokens=2)
     assert "<b> $x$" in repr(runs)
     assert "&lt;b&gt; $x$" in runs._repr_html_()
+
+
+ALLOWED = []
+
+
+def test_code_is_explained_with_the_globals_of_its_call():
+    def is_allowed(token):
+        return token in ALLOWED
+
+    class Only:
+        def __call__(self, ids, scores):
+            return scores.masked_fill(~torch.tensor([token in ALLOWED for token in range(24)]), -torch.inf)
+
+    codes = [
+        {"logits_processor": [Only()]},
+        {"prefix_allowed_tokens_fn": lambda *_: list(filter(is_allowed, range(24)))},
+    ]
+    with capture() as runs:
+        for ALLOWED[:] in ([3, 4], [5, 6]):
+            for code in codes:
+                tiny.model("gpt2").generate(IDS[:1], max_new_tokens=3, **code)
+    assert [search.why_not([5]).verdict == "banned" for search in runs] == [True, True, False, False]
+    assert not any(search.notices for search in runs)
+
+
+def test_code_that_cannot_be_copied_is_named_and_left_alone():
+    processor = Resource()
+    with capture() as runs:
+        tiny.model("gpt2").generate(IDS[:1], max_new_tokens=3, suppress_tokens=[2], logits_processor=[processor])
+    with pytest.raises(ValueError, match="Resource keeps state in histories"):
+        runs[0]
+    assert len(processor.histories[0]) == 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_return_sequences": 3}, {"num_beams": 2}])
+def test_a_fork_of_a_sampled_row_keeps_the_calls_random_numbers(settings):
+    model, settings = tiny.model("gpt2"), settings | {"do_sample": True, "suppress_tokens": [2]}
+    torch.manual_seed(1)
+    with capture() as runs:
+        model.generate(IDS, max_new_tokens=4, **settings)
+    torch.manual_seed(1)
+    longer = model.generate(IDS, max_new_tokens=8, **settings)
+    for position in (4, 0):
+        fork = runs[1].seek(position).fork(max_new_tokens=8).run()
+        assert_holds([fork], longer.chunk(3)[1], 3)
+    assert fork.verify()

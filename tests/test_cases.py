@@ -245,3 +245,10 @@ def test_look_alikes_against_exact_cosine(pretrained, search_with):
             assert abs(nearest - 0.9) < 0.04 or (beam.key in found.twins) == (nearest > 0.9)
     assert found.wasted == len(found.twins) / 88 > 0
     assert found.agreement > 0.97
+
+
+def test_sampling_a_chat_names_the_default_width(search_with):
+    chat = [{"role": "user", "content": "What is the capital of Australia?"}]
+    with pytest.warns(UserWarning, match="beam sampling with num_beams=4"):
+        search = search_with("HuggingFaceTB/SmolLM2-135M-Instruct", chat, do_sample=True, seed=0, max_new_tokens=4)
+    assert repr(search.verify()) == "Equal to generate: 4 of 4 results, with num_beams=4."

@@ -30,6 +30,7 @@ EDITS = [
     swap_rows,
     one_number,
     with_autograd_watching,
+    lambda model: model.model.rotary_emb.inv_freq.mul_(2),
     lambda model: model.double(),
     lambda model: model.train(),
     lambda model: model.lm_head.register_forward_hook(lambda module, inputs, output: -output),
@@ -63,6 +64,17 @@ def test_stepping_by_hand_never_finishes_under_an_edit_that_a_glance_misses():
     with pytest.raises(ValueError, match="weights were edited"):
         search.step()
     assert not search.results
+
+
+def test_a_buffer_counts_and_leaving_training_mode_does_not():
+    model = tiny.build("bart").train()
+    with pytest.warns(UserWarning, match="call model.eval"):
+        search = Search(model, [4, 5])
+    model.eval()
+    search.run()
+    model.final_logits_bias[0, 9] += 20
+    with pytest.raises(ValueError, match="weights were edited"):
+        search.why_not([9])
 
 
 def test_a_model_that_is_changed_back_goes_on():

@@ -71,6 +71,7 @@ def test_run_export_and_why_not(beamviz_):
     assert Path("t.html").read_bytes() == Path("s.html").read_bytes()
     assert Path("t.csv").read_text("utf-8-sig").startswith('"step"')
     assert "step 6" in "".join(ElementTree.parse("t.svg").getroot().itertext())
+    assert beamviz_("run", "model", "4 5", "--set", "do_sample=true")[1].endswith("ran with num_beams=4.\n")
     code, out, _ = beamviz_("why-not", "model", "4 5", "9", "--set", "suppress_tokens=[9]", "--json")
     assert (code, json.loads(out)["rule"]) == (0, "suppress_tokens")
 

@@ -100,6 +100,8 @@ def test_a_window_of_long_audio_forks_saves_and_plays(whisper, tmp_path):
     assert bytes(beamviz.explore(beamviz.load(tmp_path / "saved"))._form.top.children[0].value).startswith(b"RIFF")
     with pytest.raises(ValueError, match="give audio="):
         Search(model, "text", processor)
+    with pytest.raises(ValueError, match="samples at any temperature"):
+        Search(model, audio=CLIP, tokenizer=processor, num_beams=1, temperature=1.5)
     with pytest.raises(ValueError, match="overrides"):
         Search(model, audio=CLIP, tokenizer=processor, do_sample=True)
 
@@ -134,6 +136,7 @@ def test_timestamps_show_and_need_not_be_typed(whisper):
     for text in (timed, bare):
         answer = search.why_not(text.replace("hard", "dear"))
         assert (answer.outcome, processor.decode([answer.token])) == ("pruned", " dear")
+        assert "banned" not in str(answer)
 
 
 @pytest.mark.hub

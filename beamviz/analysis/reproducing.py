@@ -8,7 +8,7 @@ import numpy as np
 from beamviz.models.inputs import TENSOR_SETTINGS, kind_of_prompt
 from beamviz.models.options import generate_keywords
 from beamviz.record.record import Record
-from beamviz.record.settings import Setting, Settings, describe_code, is_plain
+from beamviz.record.settings import CODE, Setting, Settings, describe_code, is_plain
 from beamviz.strategies.choice import variants
 
 
@@ -45,7 +45,9 @@ def generate_call(record: Record) -> str:
         keywords.setdefault("num_return_sequences", settings.num_beams)
     lines = [f"# {name}: {describe_code(value)!r}" for name, value in keywords.items() if not is_plain(value)]
     lines.append(kind.code(record.prompt))
-    if settings.do_sample and record.following:
+    if (call := record.prompt.captured) and call.batch > 1 and any(keywords.get(name) for name in CODE):
+        lines.append(f"# Your code saw this prompt as number {call.row} of a batch of {call.batch}; here it is alone.")
+    if settings.do_sample and record.drawing_as:
         lines.append("# The captured call drew from its program's random numbers, so this one writes other samples.")
     elif settings.do_sample:
         lines.append(f"torch.manual_seed({settings.value('seed')})")

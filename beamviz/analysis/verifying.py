@@ -53,7 +53,7 @@ def verify(engine: Engine) -> Verification:
     except Exception as error:  # a user's processor may raise what it likes
         raise ValueError(f"The search fails, with {type(error).__name__}: {error}") from error
     call = replace(call, keywords=with_copies(call.keywords, engine.holdings))
-    theirs = run_generate(session, call, settings, record.following)
+    theirs = run_generate(session, call, settings, record.drawing_as)
     ours = record.results(len(record.steps))
     ours = ours if session.subject.kind.n_best or settings.num_beams == 1 else ours[:1]
     oracle = f"generate with num_beams={settings.num_beams}"
@@ -67,7 +67,7 @@ def verify(engine: Engine) -> Verification:
     sentences, step = [f"Not equal to {oracle}.", difference], _first_parting(record, theirs)
     if step is not None:
         margin = record.steps[step - 1].margin
-        by = "" if margin is None else f", whose cut had a margin of {margin:.2g}"
+        by = "" if margin is None or margin < 0 else f", whose cut had a margin of {margin:.2g}"
         sentences.append(f"The beams first differ after step {step}{by}.")
     if record.following:
         sentences.append("The search holds what the captured call returned; generate was given this row alone.")

@@ -101,7 +101,8 @@ def _explain_text(engine: Engine, text: str, tokens: tuple[int, ...], whole: boo
                 return replace(other, sentence=f"{other} {note}")
             break
 
-    if not vocabulary.trims and text[:1].strip() and not spelled.startswith(" "):
+    is_spaced = vocabulary.trims or spelled.startswith(" ") or kind_of_prompt(record.prompt).listens
+    if text[:1].strip() and not is_spaced:
         spaced = opening + tuple(vocabulary.encode(" " + text))
         other = _explain(engine, spaced, " " + text, whole) if spaced != tokens else explanation
         if other is not explanation and _fares_better(other, explanation):

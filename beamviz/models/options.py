@@ -59,6 +59,8 @@ def check_names(settings: Mapping[str, Any]) -> None:
     for name in settings.keys() - known:
         if name in ("attention_mask", "decoder_input_ids", "input_ids", "inputs_embeds", "pixel_values"):
             raise TypeError(f"{name} belongs in the prompt: pass a dict such as a tokenizer returns.")
+        if name == "encoder_outputs":
+            raise TypeError("encoder_outputs is not supported; give the encoder's input instead.")
         close = difflib.get_close_matches(name, sorted(known - {name} | set(LOAD_OPTIONS) - {name}), 1)
         raise TypeError(f"{name} is not a setting of a search." + (f" Did you mean {close[0]}?" if close else ""))
 
@@ -173,6 +175,8 @@ def _refuse(subject: Subject, settings: Settings) -> None:
     for name in inputs.SETTINGS:
         if name in settings.chosen() and name not in subject.kind.settings:
             raise ValueError(f"{name} applies to Whisper, and {subject.name} is not a speech model.")
+    if subject.kind.samples_by_temperature and settings.chosen().get("temperature") and not settings.do_sample:
+        raise ValueError(f"{subject.name} samples at any temperature above 0: add do_sample=True and num_beams=1.")
     if settings.do_sample and settings.temperature == 0:
         raise ValueError("temperature=0 cannot be sampled from; set do_sample=False instead.")
     if (settings.returns or 1) > max(settings.num_beams, settings.samples):

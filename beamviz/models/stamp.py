@@ -1,5 +1,6 @@
 """Notice that a model is no longer the one that a search began with, before its cache or packed weights are used."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from beamviz.models.alterations import adapter_state, foreign_hooks, idle_adapters
 
 _PERIOD = 4093  # a prime, so that rows and columns that change places fall into other sums
+_FIXED_ROPE = ("default", "linear", "llama3", "yarn")
 _SALTS = torch.arange(_PERIOD, device="cpu") * 0x5851F42D4C957F2E + 1
 
 
@@ -28,7 +30,7 @@ class Stamp:
         self._setup, self._counters, self._edges = self._read_setup(weights), _counters(weights), _host_edges(weights)
         self.digest = _digest(weights) if thorough else None
         self._owed: bool | None = None  # whether the look that is due is a thorough one
-        self._glanced = False
+        self._glanced, self._training = False, self._model.training
 
     def expire(self, *, thorough: bool = True) -> None:
         """Control was with the user, so the next use of the model needs a look."""
@@ -48,6 +50,8 @@ class Stamp:
 
     def change(self, thorough: bool = True) -> str | None:
         """What has changed, if anything."""
+        if self._model.training and not self._training:  # the other way round is what a notice asks for
+            return "it was put in training mode"
         weights = self._weights()
         for part, now in self._read_setup(weights).items():
             if now != self._setup[part]:
@@ -65,7 +69,8 @@ class Stamp:
 
     def _weights(self) -> dict[str, Tensor]:
         idle = idle_adapters(self._model)
-        return {name: x for name, x in self._model.named_parameters() if not idle or idle.isdisjoint(name.split("."))}
+        tensors = (*self._model.named_parameters(), *_lasting_buffers(self._model))
+        return {name: x for name, x in tensors if not idle or idle.isdisjoint(name.split("."))}
 
     def _read_setup(self, weights: dict[str, Tensor]) -> dict[str, Any]:
         return {
@@ -73,9 +78,18 @@ class Stamp:
             "a layer was replaced, or its dtype or device changed": [
                 (name, x.shape, x.dtype, x.device) for name, x in weights.items()
             ],
-            "it went between training and evaluation mode": self._model.training,
             "a forward hook was added or removed": [id(hook) for _, hook in foreign_hooks(self._model)],
         }
+
+
+def _lasting_buffers(model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Those that a checkpoint holds, and fixed rotary frequencies. A forward pass may rewrite the others."""
+    for path, module in model.named_modules():
+        for name, buffer in module.named_buffers(path, recurse=False):
+            short = name.rsplit(".", 1)[-1]
+            is_fixed = short == "inv_freq" and getattr(module, "rope_type", None) in _FIXED_ROPE
+            if is_fixed or short not in module._non_persistent_buffers_set:  # state_dict() may gather from other ranks
+                yield name, buffer
 
 
 def _counters(weights: dict[str, Tensor]) -> list[Any]:

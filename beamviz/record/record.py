@@ -163,6 +163,12 @@ class Record:
         """The call whose output this search holds on to. A fork that changes anything goes its own way."""
         return self.prompt.captured if self.changed_at is None else None
 
+    @property
+    def drawing_as(self) -> Captured | None:
+        """The call whose random numbers this search draws. A fork keeps them until it is given a seed."""
+        seed = self.settings.seed
+        return self.prompt.captured if seed is not None and seed == self.settings_at(0).seed else None
+
     def attach(self, parent: "Record", fork_at: int) -> None:
         """Make this a fork of `parent`, once its own settings and steering are set."""
         self.parent, self.fork_at, self.steps = parent, fork_at, parent.steps[:fork_at]

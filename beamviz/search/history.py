@@ -27,7 +27,7 @@ def step_due(engine: "Engine", taken: int) -> Due:
         request = Request(stepper.session.ids(tokens[:, :taken]), paths[:, : taken + 1])
         led_to = stepper.session.ids(tokens[:, : taken + 1])
         return Due(request, tokens[:, :taken], taken, None, record.steps, NO_STATE, no_entries(), led_to)
-    state = record.following.random_state if record.following else NO_STATE
+    state = record.drawing_as.random_state if record.drawing_as else NO_STATE
     state = record.steps[taken - 1].random_state if taken else state
     if taken == record.changed_at and record.settings.seed != record.settings_at(taken).seed:
         state = NO_STATE

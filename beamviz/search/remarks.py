@@ -44,4 +44,6 @@ def _departure_words(record: Record, step: Step, departure: Departure) -> str:
         what += f", by a margin of {departure.margin:.3g}" if departure.margin else ", in a tie"
     batch = record.prompt.captured.batch if record.prompt.captured else 1
     opening = f"Run alone, this row differs from its batch of {batch}" if batch > 1 else "Run again, this call differs"
-    return f"{opening} at step {step.number}: {what}. The search follows what the call returned."
+    beyond_rounding = (departure.margin or 0) > record.execution.tolerance
+    doubt = " That is more than rounding explains; has the model changed since?" if beyond_rounding else ""
+    return f"{opening} at step {step.number}: {what}. The search follows what the call returned.{doubt}"

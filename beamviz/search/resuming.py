@@ -59,6 +59,15 @@ def engines_for(archive: Archive, subject: Subject | None, code: Mapping[str, An
             session = open_session(subject, record.prompt, record.settings, first)
             first = first or session
             record.execution = session.execution
+            call = record.prompt.captured
+            if (
+                call
+                and call.batch > 1
+                and (record.settings.logits_processor or record.settings.value("stopping_criteria"))
+            ):
+                record.notice(
+                    "The other rows of the captured batch are not saved, so your code now sees this one alone."
+                )
             if subject.vocabulary.pieces or subject.tokenizer is not None:
                 record.vocabulary = subject.vocabulary
         engines[record] = Engine(record, session, engines.get(record.parent))

@@ -59,7 +59,7 @@ class Stepper:
             pad=prepared.pad,
             prompt=prepared.prompt.start,
             sorts_draws=SORTS_DRAWS,
-            seat=(captured.row, captured.batch) if captured else (0, 1),
+            seat=(call.row, call.batch) if (call := record.drawing_as) else (0, 1),
         )
         if captured:
             self.strategy = follow(settings, self.plan, captured.sequences[:, len(self.plan.prompt) :].tolist())

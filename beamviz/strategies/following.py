@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from beamviz.record.entries import RULED_OUT, End, is_real
-from beamviz.strategies.protocol import Cause, Departure, Outcome, Plan, Turn
+from beamviz.strategies.protocol import Cause, Departure, Outcome, Plan, Turn, draw
 from beamviz.strategies.samples import Samples
 from beamviz.strategies.single import SingleBeam
 
@@ -44,6 +44,8 @@ class _Follower:
 
     def select(self, turn: Turn) -> dict[str, Tensor]:
         """See `Strategy`."""
+        if self.plan.do_sample:  # only to use up the call's random numbers, so that a fork goes on with the next
+            draw(turn.scores, 1, turn.generator, self.plan.seat)
         tokens, facts = self._choose(turn), {"best": turn.scores.amax(1), "own": turn.scores.argmax(1)}
         turn, facts["banned"] = allowing(turn, torch.arange(len(tokens), device=tokens.device), tokens)
         picks = super().select(turn)  # type: ignore[misc]

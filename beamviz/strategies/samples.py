@@ -55,4 +55,4 @@ class Samples:
         return Outcome(nodes, Frontier(rows, pool), stop, by_score=False)
 
     def _choose(self, turn: Turn) -> Tensor:
-        return draw(turn.scores, 1, turn.generator)[:, 0]
+        return draw(turn.scores, 1, turn.generator, self.plan.seat)[:, 0]

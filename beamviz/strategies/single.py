@@ -44,4 +44,4 @@ class SingleBeam:
         return Outcome(entries[np.argsort(entries["rank"])], frontier, stop, not self.plan.do_sample)
 
     def _choose(self, turn: Turn) -> Tensor:
-        return draw(turn.scores, 1, turn.generator)[0] if self.plan.do_sample else turn.scores.argmax(1)
+        return draw(turn.scores, 1, turn.generator, self.plan.seat)[0] if self.plan.do_sample else turn.scores.argmax(1)

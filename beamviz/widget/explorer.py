@@ -50,7 +50,7 @@ class Explorer(w.VBox):
         self._status = w.HTML()  # progress and errors of the tabs, beside them
         stage = styled(w.VBox([self._canvas, self._transport.scrollers]), "bv-stage")
         side = styled(w.Box([w.VBox([self._selected, self._fork.on_node, self._lists])]), "bv-side")
-        self._pickers = [] if runs is None else [Picker(desk, runs, self._act)]
+        self._pickers = [] if runs is None else [Picker(desk, runs, self._act, self._say)]
         self.children = (
             *(picker.widget for picker in self._pickers),
             self._header,

@@ -1,5 +1,7 @@
 """The list of captured runs above the widget."""
 
+from collections.abc import Callable
+
 import ipywidgets as w
 
 from beamviz.api import Runs, Search
@@ -24,8 +26,8 @@ def first_steppable(runs: Runs) -> Search:
 class Picker:
     """Picking a row builds its search and shows it. The list follows when the viewer switches branches."""
 
-    def __init__(self, desk: Desk, runs: Runs, act: Act) -> None:
-        self._desk, self._runs = desk, runs
+    def __init__(self, desk: Desk, runs: Runs, act: Act, say: Callable[[str], None]) -> None:
+        self._desk, self._runs, self._say = desk, runs, say
         labels = [
             f"{number}.  {line.shown_prompt(60)}  →  {line.shown_output(70)}"
             + ("  (cannot be stepped)" if line.problem else "")
@@ -41,4 +43,5 @@ class Picker:
 
     def _pick(self, index: int | None) -> None:
         if index is not None:
+            self._say(f"Stepping run {index} again…")
             self._desk.show(self._runs[index])

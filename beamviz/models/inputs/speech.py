@@ -39,7 +39,7 @@ class Speech(Text):
 
     settings = ("language", "task", "return_timestamps", "prompt_ids")
     n_best = False  # it returns the best text n times
-    listens = True
+    listens = samples_by_temperature = True
 
     def model_class(self, config: Any, images: bool) -> Any:
         return transformers.AutoModelForSpeechSeq2Seq

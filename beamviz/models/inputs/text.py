@@ -88,6 +88,8 @@ class Text:
     settings: tuple[str, ...] = ()
     #: Whether `generate` returns the n best texts when asked for n.
     n_best = True
+    #: Whether `generate` ignores `do_sample`, and samples whenever it is given a temperature.
+    samples_by_temperature = False
     #: Whether an audit's sources are clips.
     listens = False
 
