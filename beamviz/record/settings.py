@@ -146,6 +146,10 @@ class Settings(Mapping[str, Setting]):
         """What the user asked for, as opposed to what was inherited."""
         return {name: s.value for name, s in self.items() if s.origin in ("caller", "generation_config", "pipeline")}
 
+    def carried(self) -> dict[str, Any]:
+        """The keywords that resolve to these settings again, whatever gave the width and the seed."""
+        return self.chosen() | {name: self.value(name) for name in ("num_beams", "seed") if name in self}
+
     def with_origin(self, origin: str) -> dict[str, Any]:
         """The values that have one origin."""
         return {name: s.value for name, s in self.items() if s.origin == origin}

@@ -212,7 +212,7 @@ class Engine:
     def _changed(self, changes: Mapping[str, Any]) -> Settings:
         """The settings with `changes`. What is carried over keeps its origin, a drawn seed included."""
         old, kind = self.record.settings, self.stepper.session.subject.kind
-        carried = old.chosen() | {name: old.value(name) for name in ("num_beams", "seed") if name in old}
+        carried = old.carried()
         if "decoder_input_ids" in self.record.prompt.inputs and (fixed := changes.keys() & set(kind.settings)):
             raise ValueError(f"{min(fixed)} is fixed by the decoder's first tokens, so it needs a new Search.")
         for name in config_values(changes.get("generation_config")):

@@ -128,7 +128,7 @@ def _with_code(record: Record, subject: Subject, code: Mapping[str, Any]) -> Set
     for name, value in record.settings.chosen().items():
         if isinstance(value, Unsaved):
             settings[name] = Setting(code[name], settings[name].origin)
-    now = resolve(subject, Settings(settings).chosen())
+    now = resolve(subject, Settings(settings).carried())
     for name in now.keys() | settings.keys():
         then = record.settings.value(name)
         inherited = "model" in (s.origin for s in (now.get(name), settings.get(name)) if s)

@@ -139,7 +139,7 @@ class Desk:
         if prompt is None:
             self._adopt(engine.branch(0, changes, Steering(), forking.describe_changes(changes)))
         else:
-            settings = self.record.settings.chosen() | changes
+            settings = self.record.settings.carried() | changes
             self.show(
                 Search._around(
                     Engine.create(engine.stepper.session.subject, Source(prompt), settings, engine.holdings), []

@@ -19,7 +19,7 @@ SETTINGS = _SPEECH.settings
 def kind_of_model(config: Any) -> Text:
     """The kind of input that a model with this config takes. A plain function has None for a config."""
     family = getattr(config, "model_type", None)
-    if family == "whisper":
+    if family == "whisper" and config.is_encoder_decoder:
         return _SPEECH
     return _IMAGE if family in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES else _TEXT
 
