@@ -48,7 +48,9 @@ def test_greedy_beats_two_beams(pretrained, search_with):
     output = model.generate(**inputs, max_new_tokens=6, output_scores=True, return_dict_in_generate=True)
     # compute_transition_scores gives -11.250: its float32 softmax over a strided axis loses the third decimal.
     in_float64 = sum(float(scores[0].double().log_softmax(0).max()) for scores in output.scores)
-    assert greedy.results[0].log_prob == near(in_float64, 4)
+    # On generate's own logits; the other path's last digits depend on which kernels win their timing.
+    exact = search_with(DISTILGPT2, "The weather today is", num_beams=1, max_new_tokens=6, fast=False).run()
+    assert exact.results[0].log_prob == near(in_float64, 4)
     assert greedy.results[0].log_prob == near(-11.25, 2)
     comparison = beamviz.compare(beam, greedy)
     fall = comparison.dropped[0]
@@ -207,11 +209,12 @@ def test_input_mistakes(pretrained, search_with):
     for prompt, settings, message in (
         ("word " * 1100, {}, "1,024"),
         (CAT, {"max_new_tokens": 1020}, "1,024"),
-        (padded, {}, "padded on the right"),
         ([CAT, CAT], {}, "batch of 2"),
     ):
         with pytest.raises(ValueError, match=message):
             search_with(DISTILGPT2, prompt, **settings)
+    with pytest.warns(UserWarning, match="padded on the right"):
+        assert search_with(DISTILGPT2, padded, max_new_tokens=3).verify()
     with pytest.raises(ValueError, match="empty"):
         search_with(T5, "")
     with pytest.warns(UserWarning, match="temperature=5.0 has no effect"):

@@ -24,6 +24,12 @@ def _log_softmax(logits: Tensor) -> Tensor:
     return logits.log_softmax(-1).masked_fill_(logits.isneginf(), -torch.inf)
 
 
+def _normalised(logits: Tensor) -> Tensor:
+    """The same where `generate`'s rounding need not be matched. torch's own loses 2e-5 a token on some CPUs."""
+    shifted = logits - logits.amax(-1, keepdim=True)
+    return shifted.sub_(shifted.exp().sum(-1, keepdim=True).log_()).masked_fill_(logits.isneginf(), -torch.inf)
+
+
 @dataclass(frozen=True)
 class Scored:
     """Log-probabilities ``[n, vocab]`` from the model and after the rules, and every stage in between."""
@@ -95,8 +101,10 @@ class Rules:
     def apply(self, ids: Tensor, logits: Tensor) -> Scored:
         """Score the next token of each row of `ids`."""
         logits = logits.float()
-        # Only a hand-made table may rule out every token.
-        raw = _log_softmax(logits) if self._prepared.is_function else logits.log_softmax(-1)
+        if self._on_logits:
+            raw = _normalised(logits)
+        else:  # only a hand-made table may rule out every token
+            raw = _log_softmax(logits) if self._prepared.is_function else logits.log_softmax(-1)
         scored = self.apply_to(ids, logits if self._normalises else raw, raw) if self.names else Scored(raw, raw, [])
         self.criteria.see(scored.stages[len(self._chain)] if self._chain else logits if self._on_logits else raw)
         return scored
@@ -107,7 +115,7 @@ class Rules:
         for _, rule in self._chain:
             stages.append(rule(ids, stages[-1]))
         if self._normalises:
-            stages.append(_log_softmax(stages[-1]))
+            stages.append(_normalised(stages[-1]))
         if self._steering.force:
             stages.append(self._force(ids, stages[-1], raw))
         return Scored(raw, stages[-1], stages)
