@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -212,3 +213,13 @@ def test_two_ranks_and_a_killed_run_give_the_rows_of_a_plain_one(tmp_path):
     )
     assert json.loads(ranks.stdout)["rows"] == 61
     assert (tmp_path / "plain").read_text() == (tmp_path / "killed").read_text() == (tmp_path / "ranks").read_text()
+
+
+def test_the_version_1_journal_resumes(tmp_path):
+    released = (Path(__file__).parent / "data" / "version1.jsonl").read_bytes()
+    (tmp_path / "journal.jsonl").write_bytes(released)
+    rows = [("<s>", "a cat"), ("<s> the", "dog"), ("<s> a", "dog")]
+    settings = {"eos_token_id": 1, "num_beams": [1, 2], "max_new_tokens": 6, "stop_strings": None, "progress": False}
+    result = beamviz.audit(tiny.table, rows, tokenizer=tiny.WORDS, out=tmp_path / "journal.jsonl", **settings)
+    assert result.summary["rows"] == 3
+    assert (tmp_path / "journal.jsonl").read_bytes().startswith(released)
