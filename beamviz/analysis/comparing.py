@@ -92,7 +92,8 @@ def _course(engine: Engine, tokens: tuple[int, ...]) -> Course:
         return known
     scores = score_text(engine, tokens[: known.step])
     if len(scores.sums) < known.step:
-        return Course(f"banned by {scores.rule or 'the model'}", known.step)
+        rule = {None: "the model", "ban": "a fork", "force": "a fork's forced text"}.get(scores.rule, scores.rule)
+        return Course(f"banned by {rule}", known.step)
     return measured_course(engine, tokens, scores)
 
 

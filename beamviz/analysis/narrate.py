@@ -59,6 +59,13 @@ def token_words(record: Record, tokens: Sequence[int]) -> str:
     return f"“{record.vocabulary.label(tokens[-1], record.prompt.start + tuple(tokens[:-1]))}”"
 
 
+def steering_words(record: Record) -> list[tuple[str, str]]:
+    """What a branch forces and bans, as (``forced`` or ``banned``, the quoted text)."""
+    steering = record.steering
+    rules = [("forced", steering.force), *(("banned", tokens) for tokens in steering.bans)]
+    return [(kind, quote(record.vocabulary.spell(tokens, start=False))) for kind, tokens in rules if tokens]
+
+
 def rule_words(record: Record, rule: str, tokens: Sequence[int]) -> str:
     """The rule that acted on the last of `tokens`: its value, its origin and, for n-grams, the earlier occurrence."""
     if rule in ("ban", "force"):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-from beamviz.analysis.narrate import END_WORDS, arithmetic, by_count, count
+from beamviz.analysis.narrate import END_WORDS, arithmetic, by_count, count, steering_words
 from beamviz.figures.style import group_name
 from beamviz.record.entries import End
 from beamviz.record.record import Record
@@ -61,10 +61,14 @@ def hypothesis_list(record: Record, hypotheses: Sequence[Hypothesis], skip: int 
 
 
 def settings_table(record: Record) -> str:
-    """Every effective setting with its origin."""
+    """Every effective setting with its origin, after whatever is forced or banned."""
     rows = (
         f"<tr><td>{text_html(name)}</td><td>{text_html(brief(s.value))}</td>"
         f'<td class="bv-facts">{escape(_ORIGINS.get(s.origin, s.origin))}</td></tr>'
         for name, s in record.settings.items()
     )
-    return f'<table class="bv-table">{"".join(rows)}</table>'
+    steered = (
+        f'<tr><td>{text_html(kind)}</td><td>{text_html(text)}</td><td class="bv-facts">by a fork</td></tr>'
+        for kind, text in steering_words(record)
+    )
+    return f'<table class="bv-table">{"".join([*steered, *rows])}</table>'

@@ -41,7 +41,9 @@ def render(record: Record) -> str:
         "columnPixels": style.COLUMN_PX,
     }
     files = resources.files(__package__)
-    latest = {(explanation.text, explanation.tokens): explanation for explanation in record.explanations}
+    latest = {
+        (explanation.text, explanation.tokens): record.fullest(explanation) for explanation in record.explanations
+    }
     answers = "".join(f"<p>{html.escape(str(explanation))}</p>" for explanation in latest.values())
     return string.Template((files / "page.html").read_text("utf-8")).substitute(
         model=html.escape(visible(record.execution.model)),

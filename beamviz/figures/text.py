@@ -2,7 +2,7 @@
 
 from itertools import takewhile
 
-from beamviz.analysis.narrate import END_WORDS, arithmetic, by_count
+from beamviz.analysis.narrate import END_WORDS, arithmetic, by_count, steering_words
 from beamviz.record.entries import End
 from beamviz.record.record import Record
 from beamviz.record.step import Hypothesis
@@ -38,6 +38,7 @@ def text_tree(record: Record) -> str:
             f"[{place}] {visible(result.text)}" + (f"  ×{result.count}" if record.shape.samples else ""),
             f"    {sums}, {END_WORDS[End[str(result.finish_reason).upper()]]}",
         ]
+    lines += [f"{kind.capitalize()} by a fork: {text}" for kind, text in steering_words(record)]
     return "\n".join([*lines, visible(record.stop_reason(record.position) or "")])
 
 

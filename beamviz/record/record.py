@@ -54,6 +54,11 @@ class Prompt:
     captured: Captured | None = None
 
     @property
+    def own_words(self) -> str:
+        """The text without a chat's template and earlier turns."""
+        return str(self.messages[-1]["content"]) if self.kind == "chat" and self.messages else self.text
+
+    @property
     def is_all_text(self) -> bool:
         """Whether typing another text could stand in for this prompt, with nothing lost."""
         return self.kind != "image" and self.inputs.keys() <= {"input_ids", "attention_mask", "token_type_ids"}
@@ -176,6 +181,13 @@ class Record:
             self.changed_at, self.departs_at = fork_at, None
         else:
             self.changed_at = None if parent.changed_at is None else min(parent.changed_at, fork_at)
+
+    def fullest(self, answer: Explanation) -> Explanation:
+        """Of the answers about the same tokens, the last that found a width; else `answer`."""
+        same = (
+            each for each in reversed(self.explanations) if (each.text, each.tokens) == (answer.text, answer.tokens)
+        )
+        return next((each for each in same if each.width is not None), answer)
 
     def notice(self, sentence: str | None) -> None:
         """Add to the notices, once."""
