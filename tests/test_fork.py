@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers as tf
 
+import beamviz
 from beamviz import Search
 from tests import tiny
 from tests.tiny import on_table
@@ -176,3 +177,21 @@ def test_why_not_knows_where_a_fork_began():
     assert banned.why_not("a cat", complete=True, max_width=3, progress=False).width == 2
     narrowed = on_table().run().seek(2).fork(num_beams=1)
     assert "dropped by the fork after step 2" in str(narrowed.why_not("the dog", complete=True))
+
+
+def test_a_new_prompt_keeps_the_settings_and_bans_and_is_saved_with_the_rest(tmp_path):
+    model, settings = tiny.model("gpt2"), {"num_beams": 3, "max_new_tokens": 6, "repetition_penalty": 1.5}
+    banned = Search(model, [4, 5], **settings).fork(ban=1)
+    other = banned.fork(prompt=[6, 7], num_beams=2)
+    other.step()
+    other.fork().save(tmp_path / "saved")
+    expected = tiny.generated(model, [6, 7], **settings | {"num_beams": 2, "bad_words_ids": [[1]]})
+    loaded = beamviz.load(tmp_path / "saved", model)
+    assert other.name == "prompt “6 7”, num_beams=2, still banning “·1”"
+    assert [branch.name for branch in loaded.branches] == [branch.name for branch in banned.branches]
+    for search in (other, loaded, loaded.branches[2]):
+        tiny.assert_same(search.run().results, expected)
+        assert search.verify()
+    assert loaded.branches[0].run().verify()
+    with pytest.raises(ValueError, match="takes no force"):
+        banned.fork(force=[3], prompt=[6])

@@ -23,17 +23,23 @@ def load(path: Path, model: Any = None, tokenizer: Any = None, device: Any = Non
         The settings that held code, such as ``logits_processor``, which a file does not keep; and the options for
         loading a model by name.
     """
-    saved = archive.read(path)
+    archives = archive.read(path)
+    records = [record for saved in archives for record in saved.records]
     options = {name: code.pop(name) for name in LOAD_OPTIONS if name in code}
-    unsaved = {name for record in saved.records for name, s in record.settings.items() if isinstance(s.value, Unsaved)}
+    unsaved = {name for record in records for name, s in record.settings.items() if isinstance(s.value, Unsaved)}
     if strays := code.keys() - unsaved:
         raise TypeError(f"{min(strays)} is not a setting that this file left out; to change settings, fork the search.")
     subject = None
     if model is not None:
         if isinstance(model, str | os.PathLike):
-            options.setdefault("dtype", saved.records[0].execution.dtype)
-        subject = load_subject(model, tokenizer, device, images=saved.records[0].prompt.kind == "image", **options)
+            options.setdefault("dtype", records[0].execution.dtype)
+        images = any(record.prompt.kind == "image" for record in records)
+        subject = load_subject(model, tokenizer, device, images=images, **options)
     family: list[Search] = []
-    for engine in resuming.engines_for(saved, subject, code):
-        Search._around(engine, family)._fingerprint = saved.fingerprint
-    return family[saved.current]
+    for saved in archives:
+        for place, engine in enumerate(resuming.engines_for(saved, subject, code)):
+            engine.lock = family[0]._engine.lock if family else engine.lock
+            Search._around(engine, family)._fingerprint = saved.fingerprint
+            if place == saved.current:
+                current = family[-1]
+    return current

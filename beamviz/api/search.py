@@ -250,7 +250,9 @@ class Search:
             self._record.explanations.append(explanation)
         return explanation
 
-    def fork(self, force: Any = None, ban: Any = None, *, node: int | None = None, **settings: Any) -> "Search":
+    def fork(
+        self, force: Any = None, ban: Any = None, *, node: int | None = None, prompt: Any = None, **settings: Any
+    ) -> "Search":
         """A new search from the cursor, which shares this one's nodes and earlier steps and leaves it as it is.
 
         Parameters
@@ -261,11 +263,18 @@ class Search:
             A text, an id, or a list of them, which may not be written from here on.
         node
             A candidate's key: continue from that node, even if it was pruned or banned, instead of from the cursor.
+        prompt
+            Start over from this prompt, with the same settings and whatever is forced or banned.
         **settings
             Settings to change from here on, ``num_beams`` included.
         """
         with self._changing():
-            engine = forking.fork(self._engine, force, ban, node, settings, self.position)
+            if prompt is None:
+                engine = forking.fork(self._engine, force, ban, node, settings, self.position)
+            elif force is None and ban is None and node is None:
+                engine = forking.start_over(self._engine, prompt, settings)
+            else:
+                raise ValueError("A fork with a new prompt takes no force, ban or node; fork its result for those.")
             branch = self._around(engine, self._family)
         branch._warn(self.notices)
         return branch
@@ -299,10 +308,17 @@ class Search:
 
     def _to_bytes(self) -> bytes:
         with self._working():
-            original = self._family[0]
-            fingerprint = original._fingerprint or resuming.fingerprint(original._engine)
-            records = [branch._record for branch in self._family]
-            return archive.to_bytes(archive.Archive(records, self._family.index(self), fingerprint))
+            by_prompt: dict[int, list[Search]] = {}
+            for branch in self._family:
+                by_prompt.setdefault(id(branch.nodes), []).append(branch)
+            return archive.to_bytes([self._archive(branches) for branches in by_prompt.values()])
+
+    def _archive(self, branches: list["Search"]) -> archive.Archive:
+        first = branches[0]
+        first._engine.distrust_model()
+        fingerprint = first._fingerprint or resuming.fingerprint(first._engine)
+        current = branches.index(self) if self in branches else None
+        return archive.Archive([branch._record for branch in branches], current, fingerprint)
 
 
 class NoticeWarning(UserWarning):

@@ -23,15 +23,22 @@ _STEP_FIELDS = ("depth", "cut", "margin", "close_call", "stop_reason", "rules")
 
 @dataclass(frozen=True)
 class Archive:
-    """All branches of a search, parents first; which of them was saved; and what identifies their model."""
+    """The branches of one prompt, parents first; which of them was saved, if any; and what identifies their model."""
 
     records: list[Record]
-    current: int
+    current: int | None
     fingerprint: dict[str, Any]
 
 
-def to_bytes(archive: Archive) -> bytes:
-    """The file that holds an archive."""
+def to_bytes(archives: list[Archive]) -> bytes:
+    """The file that holds an archive for each prompt."""
+    (document, arrays), *more = map(_write, archives)
+    for index, (_, own) in enumerate(more):
+        arrays |= {f"more.{index}.{name}": array for name, array in own.items()}
+    return pack(document | {"more": [own for own, _ in more]}, arrays)
+
+
+def _write(archive: Archive) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     first = archive.records[0]
     prompt, nodes = first.prompt, first.tree.map.values()
     arrays = {f"nodes.{name}": nodes[name].numpy()[1:] for name in ("parent", "token", "depth", "log_prob")}
@@ -52,14 +59,19 @@ def to_bytes(archive: Archive) -> bytes:
         "current": archive.current,
         "fingerprint": archive.fingerprint,
     }
-    return pack(document, arrays)
+    return document, arrays
 
 
-def read(path: str | os.PathLike[str]) -> Archive:
-    """The archive in a file."""
+def read(path: str | os.PathLike[str]) -> list[Archive]:
+    """The archives in a file."""
     document, arrays = unpack(path)
     try:
-        return _read(document, arrays)
+        archives = [_read(document, arrays)]
+        for index, own in enumerate(document.get("more", [])):
+            prefix = f"more.{index}."
+            archives.append(_read(own, {n.removeprefix(prefix): x for n, x in arrays.items() if n.startswith(prefix)}))
+        _require(sum(archive.current is not None for archive in archives) == 1, "the saved branch is missing")
+        return archives
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError) as error:
         raise ValueError(
             f"{path} is corrupt: its parts do not fit together ({type(error).__name__}: {error})."
@@ -179,7 +191,7 @@ def _read(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> Archive:
         _read_steps(record, branch["steps"], arrays, f"branches.{index}")
         _require(0 <= record.position <= len(record.steps), "the cursor is past the last step")
         records.append(record)
-    _require(document["current"] in range(len(records)), "the saved branch is missing")
+    _require(document["current"] in (None, *range(len(records))), "the saved branch is missing")
     return Archive(records, document["current"], dict(document["fingerprint"]))
 
 

@@ -69,14 +69,28 @@ class Engine:
     ) -> "Engine":
         """A new search, before its first step. `known` holds code that other searches may already have run."""
         settings = resolve(subject, given)
+        call = Call(source.kept(), settings.with_origin("pipeline") | dict(given))
+        return cls._opened(subject, source, settings, Steering(), call, hold(settings, known or {}, {}, 0))
+
+    def with_prompt(self, source: Source, changes: Mapping[str, Any]) -> "Engine":
+        """A search of another prompt, with a tree of its own, under this branch's settings and steering."""
+        session, settings = self.stepper.session, self._changed(changes)
+        session.stamp.confirm()
+        call, holdings = Call(source.kept(), settings.chosen()), hold(settings, self.holdings, changes, 0)
+        engine = self._opened(session.subject, source, settings, self.record.steering, call, holdings)
+        engine.lock = self.lock
+        return engine
+
+    @classmethod
+    def _opened(
+        cls, subject: Subject, source: Source, settings: Settings, steering: Steering, call: Call, holdings: Holdings
+    ) -> "Engine":
         prompt = replace(subject.kind.read(subject, source, settings), captured=source.captured)
         session = open_session(subject, prompt, settings)
         tree, prompt = PrefixTree(), session.prepared.prompt
-        record = Record(tree, tree.add_root(prompt.identity), prompt, subject.vocabulary, settings, session.execution)
-        holdings = hold(settings, known or {}, {}, 0)
-        return cls(
-            record, session, None, Call(source.kept(), settings.with_origin("pipeline") | dict(given)), holdings
-        ).with_notices()
+        root = tree.add_root(prompt.identity)
+        record = Record(tree, root, prompt, subject.vocabulary, settings, session.execution, steering=steering)
+        return cls(record, session, None, call, holdings).with_notices()
 
     @property
     def has_model(self) -> bool:

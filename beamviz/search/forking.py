@@ -4,6 +4,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+from beamviz.models.inputs import Source
 from beamviz.record.record import Steering
 from beamviz.record.settings import brief
 from beamviz.record.vocabulary import quote
@@ -60,12 +61,24 @@ def fork(engine: Engine, force: Any, ban: Any, node: int | None, changes: Mappin
     inherited = record.steering.force
     if any(banned[-1] in inherited[at:] for banned in bans[len(record.steering.bans) :]):
         inherited = inherited[:at]
-    branch = engine.branch(at, changes, Steering(path or inherited, bans), _name(engine, at, path, bans, changes))
+    kept = Steering(() if path else inherited, record.steering.bans)
+    asked = [f"force {_spelled(engine, path[at:])}"] if path else []
+    asked += [f"ban {_spelled(engine, banned)}" for banned in bans[len(kept.bans) :]]
+    name = f"after step {at}: {_describe(engine, asked, changes, kept)}"
+    branch = engine.branch(at, changes, Steering(path or inherited, bans), name)
     plan = branch.stepper.plan
     if not unchanged and max(len(path), at + 1) > plan.max_steps:
         raise ValueError(f"The fork needs {max(len(path), at + 1)} tokens, which is past {plan.limit}. Raise it.")
     if set(path[:-1]) & set(plan.eos):
         raise ValueError("The forced text goes on after an EOS token, where every text ends.")
+    return branch
+
+
+def start_over(engine: Engine, prompt: Any, changes: Mapping[str, Any]) -> Engine:
+    """A branch with another prompt."""
+    branch = engine.with_prompt(Source(prompt), changes)
+    asked = [f"prompt {quote(branch.record.prompt.own_words, 30)}"]
+    branch.record.name = _describe(engine, asked, changes, engine.record.steering)
     return branch
 
 
@@ -85,16 +98,13 @@ def _reopened(engine: Engine, at: int, changes: Mapping[str, Any], unforced: boo
     )
 
 
-def _name(engine: Engine, at: int, path: tuple[int, ...], bans: tuple, changes: Mapping[str, Any]) -> str:
-    def spelled(tokens: tuple[int, ...]) -> str:
-        return quote(engine.record.vocabulary.spell(tokens, start=False), 30)
-
-    parts = [f"force {spelled(path[at:])}"] * bool(path)
-    parts += [f"ban {spelled(banned)}" for banned in bans[len(engine.record.steering.bans) :]]
-    parts += [describe_changes(changes)] * bool(changes)
-    return f"after step {at}: {', '.join(parts) or 'no change'}"
+def _spelled(engine: Engine, tokens: tuple[int, ...]) -> str:
+    return quote(engine.record.vocabulary.spell(tokens, start=False), 30)
 
 
-def describe_changes(changes: Mapping[str, Any]) -> str:
-    """Changed settings, for a branch's name."""
-    return ", ".join(f"{name}={brief(value)}" for name, value in changes.items())
+def _describe(engine: Engine, asked: list[str], changes: Mapping[str, Any], kept: Steering) -> str:
+    """What a fork was asked to do, and what it still forces and bans."""
+    parts = [*asked, *(f"{name}={brief(value)}" for name, value in changes.items())] or ["no change"]
+    if kept.force:
+        parts.append(f"still forcing {_spelled(engine, kept.force)}")
+    return ", ".join([*parts, *(f"still banning {_spelled(engine, banned)}" for banned in kept.bans)])

@@ -48,7 +48,7 @@ def engines_for(archive: Archive, subject: Subject | None, code: Mapping[str, An
     engines: dict[Record | None, Engine] = {}
     if subject is not None:
         _check_model(archive, subject)
-        if lacking := _lacking(archive.records[archive.current], code):
+        if archive.current is not None and (lacking := _lacking(archive.records[archive.current], code)):
             name, description = lacking
             raise ValueError(f"{name} held code ({description}), which is not saved; pass {name}= with that to load.")
     first: Session | None = None

@@ -7,6 +7,7 @@ import ipywidgets as w
 
 from beamviz.analysis.narrate import close_calls
 from beamviz.figures.frame import Window
+from beamviz.record.vocabulary import quote
 from beamviz.widget.desk import Desk
 
 #: Runs an action under the widget's lock, shows its error if it fails, and redraws.
@@ -44,6 +45,20 @@ def text_field(placeholder: str) -> w.Text:
     return styled(w.Text(placeholder=placeholder, continuous_update=False), "bv-grow")
 
 
+def number_field(label: str, value: str = "") -> w.Text:
+    """A field for a number. It holds text, since a number field drops the characters that it does not like."""
+    return styled(w.Text(value, description=label, placeholder="off", continuous_update=False), "bv-number")
+
+
+def read_number(field: w.Text, kind: type[int] | type[float]) -> float | None:
+    """A number field's value; None if it is empty."""
+    try:
+        return kind(field.value) if field.value.strip() else None
+    except ValueError:
+        wanted = "a whole number" if kind is int else "a number such as 1.5"
+        raise ValueError(f"“{field.description}” takes {wanted}, not {quote(field.value)}.") from None
+
+
 def set_shown(widget: w.DOMWidget, shown: Any) -> None:
     """Show or hide a widget."""
     widget.layout.display = None if shown else "none"
@@ -63,8 +78,8 @@ class Transport:
         self._desk = desk
         self.actions = {"step": desk.step, "back": lambda: desk.seek(desk.record.position - 1), "play": desk.toggle}
         self.reset = button("Reset", act, lambda: desk.seek(0), "Go to step 0; the steps stay on record")
-        self.back = button("Back", act, self.actions["back"], "One step back (←)")
-        self.step = button("Step", act, desk.step, "One step on (→)", button_style="primary")
+        self.back = styled(button("Back", act, self.actions["back"], "One step back (←)"), "bv-repeats")
+        self.step = styled(button("Step", act, desk.step, "One step on (→)", button_style="primary"), "bv-repeats")
         self.play = styled(button("Play", act, desk.toggle, "Play or pause (space)"), "bv-play")
         self.run = button("Run to end", act, lambda: desk.start("run"))
         self.slider = on_change(styled(w.IntSlider(description="step"), "bv-grow"), act, desk.seek)
@@ -75,6 +90,7 @@ class Transport:
         on_change(self.columns, act, lambda value: setattr(desk.view, "first", value))
         on_change(self.rows, act, lambda value: setattr(desk.view, "first_row", value))
         self.close_call = button("Next close call", act, desk.next_close_call, "Go to the next of the narrowest cuts")
+        self.close_call.add_class("bv-repeats")
         self.fold = on_change(w.Checkbox(True, description="fold shared text", indent=False), act, lambda _: None)
         self.scrollers = row(self.columns, self.rows, self.close_call, self.fold)
 

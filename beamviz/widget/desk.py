@@ -7,38 +7,29 @@ from beamviz.analysis.narrate import close_calls
 from beamviz.api import Comparison, Search, compare
 from beamviz.figures import figure, overlay
 from beamviz.figures.frame import Window, columns_for
-from beamviz.models.inputs import Source
 from beamviz.record.entries import Fate
-from beamviz.record.record import Steering
+from beamviz.record.explanation import Explanation
 from beamviz.record.step import NextToken
-from beamviz.search import forking
-from beamviz.search.engine import Engine
 
 _RUN_SLICE = 0.4  # seconds of stepping between frames, so that Pause is heard during "Run to end"
 
 
 class Desk:
-    """The search on show, the others that can be switched to, and the view."""
+    """The search on show, and the view."""
 
     def __init__(self, search: Search) -> None:
-        self._searches: list[Search] = []
         self.view = figure.View(width=760)
         self.show(search)
-
-    @property
-    def searches(self) -> list[Search]:
-        """Every branch of every search that has been on show, in an order that only ever grows."""
-        families = dict.fromkeys(search.branches[0] for search in (*self._searches, self.search))
-        self._searches += [branch for first in families for branch in first.branches if branch not in self._searches]
-        return self._searches
 
     def show(self, search: Search) -> None:
         """Switch to a search."""
         self.search, self.record = search, search._record
-        self.view = figure.View(self.view.width, wanted=next(reversed(search.explanations), None))
+        self.view = figure.View(self.view.width)
         self.mode: str | None = None  # "play" or "run" while the search moves by itself
         self.following: list[NextToken] | None = None
         self.comparison: Comparison | None = None
+        if search.explanations:
+            self.show_answer(search.explanations[-1])
 
     def figure(self) -> tuple[dict[str, Any], Window]:
         """What the canvas should show."""
@@ -48,12 +39,8 @@ class Desk:
         return overlay.build(records, parting, self.view.first, self.view.first_row, self.view.width)
 
     def follow(self) -> None:
-        """Let the window follow the cursor again, and drop a selection that lies ahead of it."""
+        """Let the window follow the cursor again."""
         self.view.first = self.view.first_row = self.comparison = None
-        if (key := self.view.selected) is not None and key != self.record.root:
-            found = self.record.entry(key, int(self.record.tree[key]["depth"]))
-            if found is None or found[0].number > self.record.position:
-                self.view.selected = None
 
     def seek(self, position: int) -> None:
         """Stop, and move the cursor."""
@@ -115,42 +102,44 @@ class Desk:
         """Ask why not, and look at where the text fell."""
         answer = self.search.why_not(text, **options)
         self.seek(len(self.record.steps))
-        self.view.wanted, self.view.selected = answer, None
-        if answer.tokens:
-            self.view.first = (answer.step or len(answer.tokens)) - columns_for(self.view.width) // 2
+        self.view.selected = None
+        self.show_answer(answer)
 
-    def fork(self, **request: Any) -> None:
-        """Fork, and show the fork once it has written whatever it was made to."""
-        branch = self.search.fork(**request)
+    def show_answer(self, answer: Explanation) -> None:
+        """Draw a wanted text and look at where it fell. A width that an earlier asking found stays on show."""
+        self.view.wanted = self.record.fullest(answer)
+        if 0 < (step := answer.step or len(answer.tokens)) <= self.record.position or self.search.done:
+            self.view.first = step - columns_for(self.view.width) // 2
+
+    def fork(self, at: int | None = None, **request: Any) -> None:
+        """Fork at a step, by default the cursor's, and show the fork once it has written whatever it was made to."""
+        search, position = self.search, self.search.position
+        try:
+            branch = search.seek(position if at is None else at).fork(**request)
+        finally:
+            search.seek(position)
         self.show(branch)
         while not branch.done and branch.position < len(self.record.steering.force):
             branch.step()
 
+    def force(self, text: str) -> None:
+        """Go on with a text from the selected node, else from the best beam, or at the end from the start."""
+        self.fork(0 if self.search.done else None, force=text, node=self.view.selected)
+
+    def continue_selected(self) -> None:
+        """Fork from the selected node."""
+        if self.view.selected is not None:  # a second click finds it gone
+            self.fork(node=self.view.selected)
+
     def ban_selected(self) -> None:
         """Fork from just before the selected node, with its token banned."""
-        assert self.view.selected is not None
-        tokens = self.record.tree.tokens(self.view.selected)
-        self._adopt(forking.fork(self.search._engine, None, tokens[-1], None, {}, len(tokens) - 1))
-        self.step()
-
-    def restart(self, prompt: Any, changes: dict[str, Any]) -> None:
-        """Start over with other settings and, unless it is None, another prompt. The old search stays at hand."""
-        engine = self.search._engine
-        if prompt is None:
-            self._adopt(engine.branch(0, changes, Steering(), forking.describe_changes(changes)))
-        else:
-            settings = self.record.settings.carried() | changes
-            self.show(
-                Search._around(
-                    Engine.create(engine.stepper.session.subject, Source(prompt), settings, engine.holdings), []
-                )
-            )
+        if self.view.selected is not None:
+            tokens = self.search.nodes.tokens(self.view.selected)
+            self.fork(len(tokens) - 1, ban=tokens[-1])
+            self.step()
 
     def compare_with(self, other: Search | None) -> None:
         """Overlay another search, or go back to this one alone."""
         self.mode = None
         self.follow()
         self.comparison = None if other is None else compare(self.search, other)
-
-    def _adopt(self, engine: Engine) -> None:
-        self.show(Search._around(engine, self.search._family))

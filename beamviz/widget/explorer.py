@@ -39,7 +39,7 @@ class Explorer(w.VBox):
         self._transport, self._form = Transport(desk, self._act), Form(desk, self._act, below)
         self._fork = ForkTool(desk, self._act, below, self._say)
         self._tools: dict[str, WhyNotTool | ForkTool | Form | ShareTool] = {
-            "Why not?": WhyNotTool(desk, below, self._say),
+            "Why not?": WhyNotTool(desk, below, self._say, self._form.apply_edits),
             "Fork": self._fork,
             "Settings": self._form,
             "Share": ShareTool(desk, below, self._canvas),
@@ -79,7 +79,7 @@ class Explorer(w.VBox):
 
     def _ipython_display_(self) -> None:
         display(self._repr_mimebundle_() | {"text/plain": repr(self)}, raw=True)
-        self._still.display(self._figure, repr(self.search))
+        self._still.display(self._figure, panels.caption(self._desk.record))
 
     def _act(self, action: Callable[[], Any], *, quiet: bool = False, below: bool = False) -> None:
         """Run an action and redraw. A `quiet` one is not the viewer's doing, and leaves an error on show."""
@@ -142,12 +142,12 @@ class Explorer(w.VBox):
         def catch_up() -> None:
             self._desk.follow()
             if len(search.explanations) > self._explanations:
-                self._desk.view.wanted = search.explanations[-1]
+                self._desk.show_answer(search.explanations[-1])
 
         with self._lock:
             if search is self.search and not self._acting:
                 self._act(catch_up)
-                self._still.update(self._figure, repr(search))
+                self._still.update(self._figure, panels.caption(self._desk.record))
 
     def _on_event(self, event: dict[str, Any]) -> None:
         desk, view, kind = self._desk, self._desk.view, event.get("type")
@@ -156,7 +156,7 @@ class Explorer(w.VBox):
             self._answered = event["number"]
             self._act(desk.advance)
         elif kind == "idle" and current:
-            self._still.update(self._figure, repr(self.search))
+            self._still.update(self._figure, panels.caption(self._desk.record))
         elif kind == "key":
             self._act(self._transport.actions[event["action"]])
         elif kind == "width" and event["width"] != view.width:

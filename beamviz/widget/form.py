@@ -7,21 +7,15 @@ import ipywidgets as w
 from beamviz.figures.listing import settings_table
 from beamviz.record.record import Record
 from beamviz.record.settings import STRATEGIES
-from beamviz.widget.controls import Act, button, row, styled, text_field
+from beamviz.widget.controls import Act, button, number_field, read_number, row, styled, text_field
 from beamviz.widget.desk import Desk
 
-#: Setting -> (its label, the value that means "off").
-_NUMBERS: dict[str, tuple[str, float]] = {
-    "num_beams": ("beams", 4),
-    "max_new_tokens": ("max tokens", 0),
-    "length_penalty": ("length_penalty", 1.0),
-    "min_new_tokens": ("min_new_tokens", 0),
-    "no_repeat_ngram_size": ("no_repeat_ngram_size", 0),
-    "repetition_penalty": ("repetition_penalty", 1.0),
-    "temperature": ("temperature", 1.0),
-    "seed": ("seed", 0),
-    "num_beam_groups": ("num_beam_groups", 1),
-    "diversity_penalty": ("diversity_penalty", 0.0),
+#: Setting -> its label and its kind of number.
+_NUMBERS: dict[str, tuple[str, type[int] | type[float]]] = {
+    "num_beams": ("beams", int),
+    "max_new_tokens": ("max tokens", int),
+    **{name: (name, int) for name in ("min_new_tokens", "no_repeat_ngram_size", "seed", "num_beam_groups")},
+    **{name: (name, float) for name in ("length_penalty", "repetition_penalty", "temperature", "diversity_penalty")},
 }
 
 
@@ -35,7 +29,7 @@ class Form:
         self.prompt = styled(w.Textarea(rows=1, continuous_update=False, placeholder="prompt"), "bv-grow")
         clip = desk.record.prompt.audio
         players = [w.Audio(value=clip, format="wav", autoplay=False, loop=False)] if clip else []
-        fields = {name: _number_field(label, off) for name, (label, off) in _NUMBERS.items()}
+        fields = {name: number_field(label) for name, (label, _) in _NUMBERS.items()}
         self.fields = fields = fields | {
             "early_stopping": w.Dropdown(
                 description="early_stopping", options=[(repr(v), v) for v in (False, True, "never")]
@@ -44,6 +38,8 @@ class Form:
             "do_sample": w.Checkbox(description="do_sample", indent=False),
             "force_words": text_field("forced words, separated by commas"),
         }
+        for name in ("num_beams", "max_new_tokens", "seed"):
+            fields[name].placeholder = "default"
         fields["seed"].add_class("bv-long")
         self._table = w.HTML()
         restart = "Start over with these; the present search stays as a branch"
@@ -87,7 +83,7 @@ class Form:
                     button(
                         "Apply from this step",
                         act,
-                        lambda: desk.fork(**self._changes()),
+                        self._apply_here,
                         "Fork at the cursor with these settings",
                     ),
                 ),
@@ -97,24 +93,34 @@ class Form:
 
     def apply(self) -> None:
         """Start over with what is in the fields."""
-        prompt, old = None, self._desk.record.prompt
-        if self.prompt.value != self._filled["prompt"]:
-            prompt = self.prompt.value
-            if old.messages:
-                prompt = [*old.messages[:-1], old.messages[-1] | {"content": prompt}]
-        changes = self._changes()
-        if prompt is None and not changes:
-            self._desk.seek(0)
+        if self._edits():
+            self.apply_edits()
         else:
-            self._desk.restart(prompt, changes)
+            self._desk.seek(0)
+
+    def apply_edits(self) -> None:
+        """Start over if any field was edited. The old search stays as a branch."""
+        if not (edits := self._edits()):
+            return
+        prompt, messages = edits.get("prompt"), self._desk.record.prompt.messages
+        if prompt is not None and messages:
+            prompt = [*messages[:-1], messages[-1] | {"content": prompt}]
+        self._desk.fork(0, prompt=prompt, **self._changes())
+        self._filled |= edits
+
+    def _apply_here(self) -> None:
+        if "prompt" in (edits := self._edits()):
+            raise ValueError("A new prompt cannot begin at this step. Press “Apply from the start”.")
+        self._desk.fork(**self._changes())
+        self._filled |= edits
 
     def update(self) -> None:
-        """Fill the fields when another search comes on show; until then they hold whatever was typed."""
+        """Fill the fields when another search comes on show, but for those that hold edits which are not applied."""
         record, engine = self._desk.record, self._desk.search._engine
         if record is self._record:
             return
         self._record, settings, prompt = record, record.settings, record.prompt
-        values = {name: settings.value(name, off) for name, (_, off) in _NUMBERS.items()}
+        values: dict[str, Any] = {name: str(settings.value(name, "")) for name in _NUMBERS}
         words, strategy = settings.force_words, settings.strategy
         values |= {
             "early_stopping": settings.early_stopping,
@@ -125,29 +131,27 @@ class Form:
             else ", ".join(v if isinstance(v, str) else "|".join(v) for v in words),
         }
         if engine.has_model:
-            values["max_new_tokens"] = engine.stepper.plan.max_steps
-        for name, value in values.items():
-            self.fields[name].value, self.fields[name].disabled = value, not engine.has_model
-        self.prompt.value = (
-            str(prompt.messages[-1]["content"]) if prompt.kind == "chat" and prompt.messages else prompt.text
-        )
+            values["max_new_tokens"] = str(engine.stepper.plan.max_steps)
+        values["prompt"] = prompt.own_words
+        edits = self._edits()
+        for name, field in (self.fields | {"prompt": self.prompt}).items():
+            field.disabled = not engine.has_model or (name == "prompt" and not prompt.is_all_text)
+            field.value = values[name] if field.disabled else edits.get(name, values[name])
         self.prompt.rows = min(3, 1 + len(self.prompt.value) // 100)
-        self.prompt.disabled = not prompt.is_all_text or not engine.has_model
-        self._filled = values | {"prompt": self.prompt.value}
+        self._filled = values
         self._table.value = settings_table(record)
 
+    def _edits(self) -> dict[str, Any]:
+        fields = self.fields | {"prompt": self.prompt}
+        return {name: fields[name].value for name, filled in self._filled.items() if fields[name].value != filled}
+
     def _changes(self) -> dict[str, Any]:
-        changes = {name: field.value for name, field in self.fields.items() if field.value != self._filled[name]}
-        if changes.get("do_sample") or changes.get("strategy") == "stochastic":
-            changes["seed"] = self.fields["seed"].value  # the one on show, not a new random one
+        changes = {name: value for name, value in self._edits().items() if name != "prompt"}
+        for name in [name for name in changes if name in _NUMBERS]:
+            changes[name] = read_number(self.fields[name], _NUMBERS[name][1])
         if "force_words" in changes:
             groups = [
                 [word.strip() for word in item.split("|")] for item in changes["force_words"].split(",") if item.strip()
             ]
             changes["force_words"] = [group if len(group) > 1 else group[0] for group in groups] or None
         return changes
-
-
-def _number_field(label: str, off: float) -> w.Widget:
-    field = w.FloatText(description=label, step=0.1) if isinstance(off, float) else w.IntText(description=label)
-    return styled(field, "bv-number")

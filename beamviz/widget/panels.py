@@ -3,7 +3,7 @@
 import math
 from html import escape
 
-from beamviz.analysis.narrate import count, percent, step_sentence
+from beamviz.analysis.narrate import count, percent, steering_words, step_sentence
 from beamviz.api import Comparison
 from beamviz.figures.hover import explain_cell
 from beamviz.figures.layout import Layout
@@ -11,9 +11,11 @@ from beamviz.figures.listing import hypothesis_list, text_html, tokens_html
 from beamviz.figures.text import shared_start
 from beamviz.record.entries import RULED_OUT
 from beamviz.record.record import Record
+from beamviz.record.settings import brief
 from beamviz.record.step import NextToken
-from beamviz.record.vocabulary import clip, visible
+from beamviz.record.vocabulary import clip, quote, visible
 
+_FORKS: dict[str | None, str] = {"ban": "banned by you", "force": "another is forced"}
 FOLD_FROM = 12  # tokens; a shorter trunk is easier to read in place
 
 
@@ -28,7 +30,20 @@ def header(record: Record) -> str:
     facts = escape(f"{run.device} · {run.dtype} · {run.path.replace('_', '-')} path")
     name = text_html(visible(run.model), "bv-words")
     line = f'<b>{name}</b> <span class="bv-facts" title="{escape(run.reason)}">{facts}</span>'
+    if steered := "; ".join(f"{kind} {text}" for kind, text in steering_words(record)):
+        line += " " + text_html(f"In this branch: {steered}", "bv-steering")
     return line + "".join(block("bv-notice", notice) for notice in record.notices)
+
+
+def caption(record: Record) -> str:
+    """What a still picture shows: the prompt, the settings, and the best text so far."""
+    names = dict.fromkeys(["num_beams", *record.settings.chosen()])
+    terms = [f"{name}={brief(record.settings.value(name))}" for name in names]
+    terms += [f"{kind} {text}" for kind, text in steering_words(record)]
+    best = quote(record.vocabulary.text(record.tree.tokens(record.leader(record.position))), 200)
+    state = "Result" if record.stop_reason(record.position) else f"Best beam after step {record.position}"
+    given = f"{visible(record.execution.model)} on {quote(record.prompt.own_words, 200)}; {', '.join(terms)}."
+    return f"{given} {state}: {best}" if record.position else given
 
 
 def sentence(record: Record) -> str:
@@ -82,7 +97,7 @@ def _distribution(following: list[NextToken] | None) -> str:
     for entry in following:
         banned = entry.after <= RULED_OUT / 2
         name = text_html(clip(visible(entry.text), 11), "bv-text bv-struck" if banned else "bv-text")
-        after = text_html(entry.rule or "", "bv-facts") if banned else _bar(entry.after)
+        after = text_html(_FORKS.get(entry.rule, entry.rule or ""), "bv-facts") if banned else _bar(entry.after)
         rows.append(
             f'<tr title="{escape(entry.rule or "")}"><td>{name}</td><td>{_bar(entry.before)}</td><td>{after}</td></tr>'
         )

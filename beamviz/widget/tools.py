@@ -5,6 +5,7 @@ from typing import Any
 
 import ipywidgets as w
 
+from beamviz.api import Search
 from beamviz.figures import page
 from beamviz.figures.listing import text_html
 from beamviz.record.explanation import Explanation
@@ -12,7 +13,16 @@ from beamviz.record.record import Record
 from beamviz.record.vocabulary import quote
 from beamviz.widget import panels
 from beamviz.widget.canvas import Canvas
-from beamviz.widget.controls import Act, button, on_change, row, set_shown, styled, text_field
+from beamviz.widget.controls import (
+    Act,
+    button,
+    number_field,
+    on_change,
+    read_number,
+    row,
+    set_shown,
+    text_field,
+)
 from beamviz.widget.desk import Desk
 
 Say = Callable[[str], None]
@@ -21,19 +31,21 @@ Say = Callable[[str], None]
 class WhyNotTool:
     """A field for the wanted text, and the answer."""
 
-    def __init__(self, desk: Desk, act: Act, say: Say) -> None:
-        self._desk, self._say = desk, say
+    def __init__(self, desk: Desk, act: Act, say: Say, apply_edits: Callable[[], None]) -> None:
+        self._desk, self._say, self._apply_edits = desk, say, apply_edits
         self._shown: Explanation | None = None
         self._whole = desk.record.prompt.encoder_decoder
         self.text = text_field("the text you wanted")
         self.kind = w.Dropdown(
             options=[("as a beginning", False), ("as a whole output", True)], value=desk.record.prompt.encoder_decoder
         )
-        self.cap = styled(w.IntText(16, description="up to"), "bv-number")
+        self.cap = number_field("up to", "16")
         self.answer = w.HTML()
         ask = button("Why not?", act, self._ask, "Follow this text through the search", button_style="primary")
         widths = button(
-            "Find the smallest width", act, lambda: self._ask(max_width=self.cap.value, progress=self._progress)
+            "Find the smallest width",
+            act,
+            lambda: self._ask(max_width=read_number(self.cap, int), progress=self._progress),
         )
         clear = button("Clear", act, lambda: setattr(desk.view, "wanted", None))
         self.widget = w.VBox([row(self.text, self.kind, ask, widths, self.cap, clear), self.answer])
@@ -53,6 +65,7 @@ class WhyNotTool:
     def _ask(self, **options: Any) -> None:
         if not self.text.value:
             raise ValueError("Type the text that you wanted first.")
+        self._apply_edits()  # the answer is about the prompt and settings on show
         self._say("Following the text through the search…")
         self._desk.ask(self.text.value, complete=self.kind.value, **options)
 
@@ -67,14 +80,14 @@ class ForkTool:
 
     def __init__(self, desk: Desk, act_above: Act, act: Act, say: Say) -> None:
         self._desk, self._say = desk, say
-        self.text = text_field("a continuation of the selected node, or else of the best beam")
+        self.text = text_field("a continuation of the selected node, or else of the best beam; at the end, a beginning")
         self.branch = on_change(
-            w.Dropdown(description="branch"), act_above, lambda index: desk.show(desk.searches[index])
+            w.Dropdown(description="branch"), act_above, lambda index: desk.show(desk.search.branches[index])
         )
         self.rival = on_change(w.Dropdown(description="compare with"), act_above, self._compare)
         self.switcher = row(self.branch, self.rival)
         self.on_node = row(
-            button("Continue from this node", act_above, lambda: desk.fork(node=desk.view.selected)),
+            button("Continue from this node", act_above, desk.continue_selected),
             button(
                 "Ban this token", act_above, desk.ban_selected, "Fork from just before this node, with its token banned"
             ),
@@ -95,12 +108,8 @@ class ForkTool:
 
     def update(self) -> None:
         """List the branches."""
-        desk, searches = self._desk, self._desk.searches
-        prompts = len({search.branches[0] for search in searches}) > 1
-        names = [
-            (f"{i + 1}. {quote(s._record.prompt.text, 24) + ' ' if prompts else ''}{s.name}", i)
-            for i, s in enumerate(searches)
-        ]
+        desk, searches = self._desk, self._desk.search.branches
+        names = [(f"{i + 1}. {_branch_name(search, searches)}", i) for i, search in enumerate(searches)]
         others = [
             (name, i)
             for name, i in names
@@ -129,15 +138,25 @@ class ForkTool:
     def _force(self) -> None:
         if not self.text.value:
             raise ValueError("Type the text to continue with first.")
-        self._desk.fork(force=self.text.value, node=self._desk.view.selected)
+        self._desk.force(self.text.value)
+        self.text.value = ""
 
     def _compare(self, index: int) -> None:
         self._say("Finishing both searches…")
-        self._desk.compare_with(None if index < 0 else self._desk.searches[index])
+        self._desk.compare_with(None if index < 0 else self._desk.search.branches[index])
 
     def _look_alikes(self) -> None:
         self._say("Hashing the beams' hidden states…")
         self._report = self._desk.record, repr(self._desk.search.look_alikes())
+
+
+def _branch_name(search: Search, branches: list[Search]) -> str:
+    """A branch's name, after its prompt where that is not the only one and the name does not tell it."""
+    record = search._record
+    is_plain = all(branch.nodes is search.nodes for branch in branches) or (
+        record.parent is None and search is not branches[0]
+    )
+    return search.name if is_plain else f"{quote(record.prompt.own_words, 24)} {search.name}"
 
 
 class ShareTool:
