@@ -304,6 +304,134 @@ def test_the_exported_page_offline_and_with_markup(page, tmp_path):
     expect(page.locator("#sentence")).to_contain_text("Proved best")
 
 
+def branches(page):
+    return [name.strip() for name in page.get_by_label("branch").locator("option").all_text_contents()]
+
+
+def test_bans_forces_and_prompts_survive_apply_and_are_all_saved(lab, page, tmp_path):
+    lab.open(page, TABLE)
+    press(page, "Run to end")
+    point_at(page, "·cat")
+    press(page, "Ban this token")
+    page.get_by_label("beams", exact=True).fill("3")
+    press(page, "Apply")
+    press(page, "Run to end")
+    tab(page, "Fork")
+    page.get_by_placeholder("a continuation").fill("a")
+    press(page, "Fork with this text")
+    page.get_by_placeholder("prompt").fill("<s> dog")
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("branch").locator("option")).to_have_count(5)
+    expect(page.get_by_placeholder("prompt")).to_have_value("<s> dog")
+    expect(page.locator(".bv-steering")).to_have_text("In this branch: forced “·a”; banned “·cat”")
+    press(page, "Run to end")
+    expect(page.locator(".bv-list li").first).to_contain_text("a dog </s>")
+
+    tab(page, "Share")
+    for name, file in (("Save file", "search.beamviz"), ("Export page", "page")):
+        with page.expect_download() as download:
+            page.get_by_role("button", name=name).click()
+        download.value.save_as(tmp_path / file)
+    saved = beamviz.explore(str(tmp_path / "search.beamviz")).search
+    assert len(saved.branches) == 5
+    assert saved.name == "prompt “<s> dog”, still forcing “·a”, still banning “·cat”"
+    assert saved.branches[2].name == "after step 0: num_beams=3, still banning “·cat”"
+    assert "“·cat”" in (tmp_path / "page").read_text("utf-8").split("<h2>Settings")[1].split("<script")[0]
+
+
+def test_a_double_click_acts_once(lab, page):
+    lab.open(page, TABLE)
+    page.get_by_role("button", name="Step", exact=True).dblclick()
+    expect(page.locator(".bv-sentence")).to_contain_text("Step 2")
+    tab(page, "Fork")
+    for count, (label, name) in enumerate((("·the", "Continue from this node"), ("·the", "Ban this token")), 2):
+        point_at(page, label)
+        page.get_by_role("button", name=name).dblclick()
+        settle(page)
+        assert len(branches(page)) == count
+    page.get_by_placeholder("a continuation").fill("dog")
+    page.get_by_role("button", name="Fork with this text").dblclick()
+    settle(page)
+    assert len(branches(page)) == 4
+    expect(page.locator(".bv-list li .bv-text").first).to_have_text("a dog")
+    expect(page.locator(".bv-error")).to_have_count(0)
+
+
+def test_why_not_is_about_what_is_on_show(lab, page):
+    lab.open(page, "import beamviz\nfrom tests.tiny import *\nbeamviz.explore(on_table(num_beams=1))")
+    page.get_by_placeholder("the text you wanted").fill("a cat")
+    press(page, "Find the smallest width")
+    press(page, "Why not?")
+    expect(page.locator(".bv-answer")).to_contain_text("The smallest width that returns it is 2")
+    page.get_by_placeholder("prompt").fill("<s> a")
+    page.get_by_placeholder("the text you wanted").fill("cat")
+    press(page, "Why not?")
+    expect(page.locator(".bv-answer")).to_contain_text("Found.")
+
+
+def test_fields_take_what_is_typed(lab, page):
+    lab.open(
+        page,
+        "import beamviz\nfrom tests import tiny\nmodel = tiny.build('gpt2')\n"
+        "model.generation_config.no_repeat_ngram_size = 1\nbeamviz.explore(model, [4, 5])",
+    )
+    beams = page.get_by_label("beams", exact=True)
+    beams.clear()
+    beams.press_sequentially("2.7")
+    press(page, "Apply")
+    expect(page.locator(".bv-error")).to_contain_text("“beams” takes a whole number, not “2.7”")
+    beams.fill("2")
+    tab(page, "Settings")
+    page.get_by_label("no_repeat_ngram_size").clear()
+    press(page, "Apply from the start")
+    expect(page.get_by_label("no_repeat_ngram_size")).to_have_value("")
+    assert branches(page)[1].replace("\xa0", " ") == "2. after step 0: num_beams=2, no_repeat_ngram_size=None"
+    page.get_by_placeholder("prompt").fill("6 7")
+    page.get_by_label("branch").select_option(index=0)
+    expect(beams).to_have_value("4")
+    expect(page.get_by_placeholder("prompt")).to_have_value("6 7")
+
+
+def saved_by_key(page, path, words):
+    """Press Ctrl+S until the file holds the words; the still picture follows the widget with a delay."""
+    for _ in range(30):
+        page.keyboard.press("Control+s")
+        page.wait_for_timeout(1000)
+        if words in (saved := path.read_text("utf-8")):
+            return saved
+    raise AssertionError(f"The saved notebook lacks {words!r}.")
+
+
+def test_keys_reach_the_widget_or_the_notebook(lab, page):
+    path = lab.open(page, TABLE, "'next'")
+    press(page, "Step")
+    press(page, "Step")
+    point_at(page, "·dog")
+    press(page, "Back")
+    expect(page.locator(".bv-selected")).to_contain_text("the dog")
+    page.locator(".beamviz [role=slider]").first.focus()
+    page.keyboard.press("Space")
+    expect(page.locator(".bv-sentence")).to_contain_text("the search ended")
+    page.locator(".beamviz").focus()
+    page.keyboard.type("ddx")
+    expect(page.locator(".jp-CodeCell")).to_have_count(2)
+    assert "on “&lt;s&gt;”; num_beams=2" in saved_by_key(page, path, "Result: “a cat &lt;/s&gt;”")
+    page.keyboard.press("Shift+Enter")
+    expect(page.locator(".jp-InputPrompt").first).to_have_text("[3]:")
+
+
+@pytest.mark.hub
+def test_loading_leaves_no_other_widget_and_an_answer_opens_at_its_fall(lab, page):
+    path = lab.open(
+        page,
+        "import os\ndel os.environ['HF_HUB_DISABLE_PROGRESS_BARS']\nimport beamviz\n"
+        "search = beamviz.explore('distilbert/distilgpt2', 'The cat sat on the').search\n"
+        "search.run().why_not(' mat')\nbeamviz.explore(search)",
+    )
+    expect(page.locator(".bv-plot")).to_contain_text("fell here")
+    assert saved_by_key(page, path, "beamviz-still").count("widget-view+json") == 1
+
+
 def test_picking_a_captured_run(lab, page):
     lab.open(
         page,

@@ -2,6 +2,8 @@
 
 import os
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +23,19 @@ LOAD_OPTIONS = ("dtype", "device_map", "revision", "trust_remote_code", "token",
 
 # Searches that name the same model share it for as long as one of them lives.
 _loaded: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """Hide the bars of ``transformers`` and of its downloads."""
+    if not transformers.logging.is_progress_bar_enabled():
+        yield
+        return
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers.logging.enable_progress_bar()
 
 
 def default_device() -> torch.device:

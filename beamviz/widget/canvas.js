@@ -39,15 +39,21 @@ function askForPlotly(model) {
 
 function listenToKeys(model, root) {
   root.tabIndex = 0;
-  root.dataset.lmSuppressShortcuts = "true";
   const onKey = (event) => {
     const { target } = event;
-    if (event.key === "Enter" && target.matches("input[type=text], input[type=number]")) {
+    if (!root.contains(target)) return;
+    // Plain keys would edit or delete the cell, so the notebook gets only chords such as Ctrl+S and Shift+Enter.
+    const isEnter = event.key === "Enter" && !event.isComposing;
+    const isChord = event.ctrlKey || event.metaKey || (isEnter && event.shiftKey && !target.matches("textarea"));
+    root.toggleAttribute("data-lm-suppress-shortcuts", !isChord);
+    if (isEnter && !isChord && !event.shiftKey && target.matches("input[type=text], textarea")) {
+      event.preventDefault();
       target.dispatchEvent(new Event("change", { bubbles: true }));
       target.closest(".bv-row")?.querySelector("button")?.click();
     }
-    const takesKeys = target.closest("input, textarea, select, audio, summary, [role=slider], [role=tab]");
-    if (takesKeys || !KEYS[event.key] || event.ctrlKey || event.metaKey || event.altKey || event.shiftKey) return;
+    const takesKeys = target.closest("input, textarea, select, audio, summary, [role=tab]");
+    const slides = event.key !== " " && target.closest("[role=slider]");
+    if (takesKeys || slides || !KEYS[event.key] || isChord || event.altKey || event.shiftKey) return;
     if (event.key === " " && target.closest("button")) return;
     event.preventDefault();
     event.stopPropagation();
@@ -59,12 +65,18 @@ function listenToKeys(model, root) {
   const onClick = (event) => {
     if (event.detail && event.target.closest?.("button, .bv-plot")) root.focus({ preventScroll: true });
   };
-  root.addEventListener("keydown", onKey, true); // capturing, since text fields stop their keys from bubbling
-  root.addEventListener("click", onClick);
-  return () => {
-    root.removeEventListener("keydown", onKey, true);
-    root.removeEventListener("click", onClick);
+  // The second click of a double click would repeat an action, or hit whatever has taken the button's place.
+  let pressed;
+  const onPress = (event) => {
+    if (event.detail === 1) pressed = event.target.closest?.("button:not(.bv-repeats)");
+    else if (event.detail > 1 && pressed) event.stopPropagation();
   };
+  const listeners = new AbortController();
+  const { signal } = listeners;
+  window.addEventListener("keydown", onKey, { capture: true, signal }); // before the notebook and the text fields
+  root.addEventListener("click", onPress, { capture: true, signal });
+  root.addEventListener("click", onClick, { signal });
+  return () => listeners.abort();
 }
 
 // Plotly's own click event reports the last point hovered, which after a quick move is the wrong one.

@@ -10,7 +10,8 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from beamviz.api import NoticeWarning, Runs, Search
+from beamviz.api import NoticeWarning, Runs, Search, load
+from beamviz.models.loading import without_progress_bars
 from beamviz.widget.explorer import Explorer
 from beamviz.widget.picker import first_steppable
 
@@ -18,9 +19,11 @@ from beamviz.widget.picker import first_steppable
 def explore(model: Any, prompt: Any = None, tokenizer: Any = None, device: Any = None, **settings: Any) -> Explorer:
     """A widget that steps, draws and explains a search.
 
-    Takes the arguments of `Search`; or alone, a `Search` or the runs of `capture`, which it lists to pick from. The
-    widget's ``search`` attribute is the branch on show.
+    Takes the arguments of `Search`; or a `Search`; or the runs of `capture`, which it lists to pick from; or the path
+    of a saved search, and then its model if it is to go on. The widget's ``search`` attribute is the branch on show.
     """
+    if isinstance(model, str | os.PathLike) and (os.path.isfile(model) or os.fspath(model).endswith(".beamviz")):
+        return Explorer(load(model, prompt, tokenizer, device, **settings))
     is_made = isinstance(model, Search | Runs)
     if is_made and (settings or any(value is not None for value in (prompt, tokenizer, device))):
         raise TypeError("explore(search) takes no other arguments; to change settings, use search.fork(...).")
@@ -43,6 +46,7 @@ def _loading(model: Any) -> Iterator[None]:
     line = f'<div class="beamviz-loading"><progress></progress> Loading {escape(str(model))}…</div>'
     handle = display({"text/html": line}, raw=True, display_id=True)
     try:
-        yield
+        with without_progress_bars():  # they are widgets, which a saved notebook would show as errors
+            yield
     finally:
         handle.update({"text/html": '<div class="beamviz-loading"></div>'}, raw=True)

@@ -1,11 +1,11 @@
 """The picture that a saved notebook keeps of a widget, whose own state it does not keep."""
 
 import base64
-from html import escape
 from typing import Any
 
 from IPython.display import display
 
+from beamviz.figures.listing import text_html
 from beamviz.figures.svg import to_svg
 
 
@@ -27,5 +27,5 @@ class Still:
 
 def _bundle(figure: dict[str, Any], caption: str) -> dict[str, str]:
     data = base64.b64encode(to_svg(figure).encode()).decode()
-    image = f'<img class="beamviz-still" alt="{escape(caption)}" src="data:image/svg+xml;base64,{data}">'
-    return {"text/html": image, "text/plain": "<picture of the search>"}
+    image = f'<img class="beamviz-still" alt="The tree of the search" src="data:image/svg+xml;base64,{data}">'
+    return {"text/html": f"{image}<p>{text_html(caption, 'bv-words')}</p>", "text/plain": "<picture of the search>"}
