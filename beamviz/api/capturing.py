@@ -53,7 +53,7 @@ class Runs(Sequence[Search]):
             if (row := rows[index]) not in self._searches:
                 try:
                     self._searches[row] = self._build(row)
-                except (ValueError, TypeError) as error:
+                except (ValueError, TypeError, LookupError) as error:  # an IndexError would end a loop silently
                     raise ValueError(f"Run {index} cannot be stepped. {error}") from error
                 self._searches[row]._warn()
             return self._searches[row]
