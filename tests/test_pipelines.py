@@ -55,7 +55,7 @@ def test_a_pipeline_as_the_model(writer, tmp_path):
     assert beams.verify()
 
 
-def test_a_pipelines_prefix(writer):
+def test_a_pipelines_prefix_and_its_defaults_for_sampling(writer):
     pipe = tf.pipeline(
         "text-generation",
         writer.model,
@@ -64,6 +64,10 @@ def test_a_pipelines_prefix(writer):
         do_sample=False,
         max_new_tokens=5,
     )
+    torch.manual_seed(2)
+    (sample,) = pipe("A:", do_sample=True, return_full_text=False)
+    sampled = Search(pipe, "A:", do_sample=True, seed=2).run()
+    assert (sampled.results[0].text, sampled.settings["temperature"].value) == (sample["generated_text"], 0.7)
     assert Search(pipe, "A:").run().results[0].text == pipe("A:", return_full_text=False)[0]["generated_text"]
 
 

@@ -15,7 +15,7 @@ from beamviz.models.inputs import kind_of_model
 from beamviz.models.keywords import config_values
 from beamviz.models.pipelines import is_pipeline, would_call
 from beamviz.models.subject import Subject, is_transformer
-from beamviz.record.settings import check_values
+from beamviz.record.settings import WARPERS, check_values
 from beamviz.record.vocabulary import Vocabulary, WordList
 
 #: Keywords that say how to load a model by name.
@@ -91,6 +91,9 @@ def _from_pipeline(pipeline: Any, tokenizer: Any, device: Any, options: dict[str
         raise ValueError("A pipeline reads its prompt with its own tokenizer; drop tokenizer=.")
     subject = load_subject(pipeline.model, pipeline.processor or pipeline.tokenizer, device, **options)
     settings = would_call(pipeline, subject.kind.feed)[1]
+    if pipeline.task == "text-generation":  # it has defaults that show only in a call that samples
+        sampling = would_call(pipeline, lambda twin: twin("a", do_sample=True))[1]
+        settings = {name: value for name, value in sampling.items() if name in WARPERS} | settings
     inherited = config_values(pipeline.model.generation_config)
     presets = {name: value for name, value in check_values(settings).items() if inherited.get(name) != value}
     return replace(subject, pipeline=pipeline, presets=presets)
