@@ -47,7 +47,8 @@ def test_each_node_counts_the_samples_that_pass_through_it(tmp_path):
     assert search.verify()
     assert [(beam.text, beam.count) for beam in search.seek(1).beams] == [("the", prefixes[2,]), ("a", prefixes[3,])]
     assert f"×{prefixes[2,]}" in str(search.figure().to_dict())
-    search.run().save(tmp_path / "saved")
+    assert "commonest sample" in [trace.name for trace in search.run().figure().data]
+    search.save(tmp_path / "saved")
     assert beamviz.load(tmp_path / "saved").to_dataframe().equals(search.to_dataframe())
     assert f"{best.count:,} samples" in beamviz.explore(search)._lists.value
     with pytest.raises(ValueError, match="4,096"):

@@ -46,7 +46,13 @@ def build(record: Record, view: View) -> tuple[dict[str, Any], Window]:
     path = [(d, cell) for d, column in columns.items() if d < len(line) and (cell := column.find(int(line[d])))]
     scores = [cell.score for depth, cell in placed + path if depth in window.depths and cell.fate != Fate.BANNED]
 
-    name = "selected" if view.selected is not None else "winner" if record.stop_reason(position) else "best beam"
+    name = (
+        "selected"
+        if view.selected is not None
+        else record.shape.winner
+        if record.stop_reason(position)
+        else "best beam"
+    )
     extra = scene.score_traces(record, placed, boxes) + scene.path_traces(path, name)
     if view.wanted is not None and view.wanted.tokens:
         lane_boxes, dashed, sums = wanted_scene(record, layout, window, view.wanted)

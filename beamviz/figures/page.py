@@ -90,6 +90,6 @@ def _pieces(record: Record, layout: Layout, styles: dict[str, Trace]) -> list[di
                 depth,
                 found.step,
                 end,
-                scene.path_traces([(depth, found)], "winner" if record.complete else "best beam"),
+                scene.path_traces([(depth, found)], record.shape.winner if record.complete else "best beam"),
             )
     return pieces

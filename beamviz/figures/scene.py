@@ -42,11 +42,11 @@ def cell_box(record: Record, column: Column, depth: int, cell: Cell, evicted: Co
         look, hover = style.LOOKS[Fate.EVICTED], hover + "<br>later evicted by a better text"
     if record.settings_at(cell.step).num_beam_groups > 1 and not look.faint:
         look, badge = style.group_look(cell.group) if cell.fate == Fate.KEPT else look, style.group_name(cell.group)
-    if record.steps[cell.step - 1].counted and cell.fate != Fate.BANNED:
-        badge = f"×{record.steps[cell.step - 1].entries['priority'][cell.place]:.0f}"
+    step = record.steps[cell.step - 1]
+    count = int(step.entries["priority"][cell.place]) if step.counted and cell.fate != Fate.BANNED else None
     if cell.key in record.twins:
         badge, hover = badge + "≈", hover + "<br>≈ in nearly the same state as a better beam"
-    return Box(depth, cell.row, cell.parent_row, look, label, cell.log_prob, hover, cell.key, badge)
+    return Box(depth, cell.row, cell.parent_row, look, label, cell.log_prob, hover, cell.key, badge, count)
 
 
 def segment(depth: int, cell: Cell) -> list[tuple[float, float]]:

@@ -29,6 +29,7 @@ class Box:
     hover: str
     key: int | None = None
     badge: str = ""
+    count: int | None = None  # of samples; it is shown in place of the probability
 
 
 def lines(
@@ -106,7 +107,11 @@ def _word_traces(boxes: Sequence[Box], cells: int) -> list[Trace]:
     for uid, faint in (("labels", False), ("labels-faint", True)):
         labels = [((b.x - left, b.y), _fit(b, cells)) for b in boxes if b.look.faint == faint]
         traces += texts(uid, labels, "middle right", 11, style.MONO, opacity=0.68 if faint else 1)
-    shares = [((b.x + right, b.y), percent(b.log_prob)) for b in boxes if b.log_prob is not None]
+    shares = [
+        ((b.x + right, b.y), percent(b.log_prob) if b.count is None else f"×{b.count}")
+        for b in boxes
+        if b.log_prob is not None
+    ]
     glyphs = [((b.x + HALF_WIDTH + 0.01, b.y), b.look.glyph) for b in boxes if b.look.glyph]
     badges = [((b.x - HALF_WIDTH - 0.005, b.y - 0.26), b.badge) for b in boxes if b.badge]
     struck = [[(b.x - left, b.y), (b.x + 0.17, b.y)] for b in boxes if b.look == style.LOOKS[Fate.BANNED]]

@@ -98,6 +98,11 @@ class Shape:
         return "step" if self.by_depth else "token"
 
     @property
+    def winner(self) -> str:
+        """What the leading text of a finished search is called."""
+        return "commonest sample" if self.samples else "winner"
+
+    @property
     def row(self) -> str:
         """What a kept candidate is called."""
         return "distinct text" if self.samples else "beam" if self.by_depth else "open node"
@@ -231,8 +236,10 @@ class Record:
         return self.hypotheses(self.returned(position)[: self.settings.returns])
 
     def leader(self, position: int) -> int:
-        """The key of the best live beam or, once the search has ended, of the winner."""
+        """The key of the best live beam or, once the search has ended, of the winner or the commonest sample."""
         finished, live = self.returned(position), self.frontier(position).live
+        if self.shape.samples and self.stop_reason(position) and len(finished):
+            return Counter(finished["key"].tolist()).most_common(1)[0][0]
         ranked = (finished, live) if self.stop_reason(position) else (live, finished)
         return next((int(entries["key"][0]) for entries in ranked if len(entries)), self.root)
 
