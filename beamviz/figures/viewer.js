@@ -1,0 +1,121 @@
+// The tree or the text, beside the rankings and results. Whatever can be clicked names its target in `data-do`.
+
+const SHORT_RANKING = 12; // rows; a longer one shows its top and the rows around what matters
+
+function setHtml(target, html) {
+  if (target.html !== html) target.innerHTML = target.html = html;
+}
+
+function rankingRow(list, [kind, rank, before, token, share, figure, note, target], selected) {
+  const row = element(list, "li", kind.replace(/\w+/g, "bv-is-$&") + (target && target === selected ? " bv-on" : ""));
+  if (kind === "cut" || kind === "group") return Object.assign(row, { textContent: note });
+  if (target) Object.assign(row, { tabIndex: 0 }).dataset.do = target;
+  element(row, "i", "", rank);
+  const text = element(element(row, "span", "bv-end"), "span", "bv-text", before);
+  element(text, "b", "", token);
+  element(element(row, "span", "bv-gauge"), "u").style.width = `${100 * share}%`;
+  element(row, "em", "", figure);
+  if (note) element(row, "small", "", note);
+  return row;
+}
+
+function drawRanking(parent, [title, rows], selected) {
+  element(parent, "div", "bv-heading", title);
+  const list = element(parent, "ol", "bv-ranking");
+  const matters = (row) => /cut|group|wanted/.test(row[0]) || (row[7] && row[7] === selected);
+  const banned = rows.findIndex((row) => row[0] === "banned");
+  const isShown = (i) =>
+    rows.length <= SHORT_RANKING || i < 3 || i === banned || rows.slice(Math.max(0, i - 1), i + 2).some(matters);
+  for (let i = 0; i < rows.length; ) {
+    const start = i;
+    while (i < rows.length && !isShown(i)) i += 1;
+    const hidden = rows.slice(start, i);
+    if (hidden.length < 2) {
+      i = Math.max(i, start + 1);
+      rankingRow(list, rows[start], selected);
+      continue;
+    }
+    const more = Object.assign(element(list, "li", "bv-more", `${hidden.length} more`), { tabIndex: 0 });
+    more.onclick = () => more.replaceWith(...hidden.map((row) => rankingRow(list, row, selected)));
+  }
+}
+
+class Viewer {
+  constructor(parent, Plotly, onClick) {
+    this.root = element(parent, "div", "bv-viewer");
+    const stage = element(this.root, "div", "bv-stage");
+    this.plots = new Plots(stage, Plotly);
+    this.prose = element(stage, "div", "bv-prose");
+    this.legend = element(stage, "div", "bv-legend");
+    const side = element(this.root, "div", "bv-side");
+    [this.rankings, this.lists] = ["bv-rankings", "bv-lists"].map((name) => element(side, "div", name));
+    [this.texts, this.following] = [0, 1].map(() => element(this.lists, "div"));
+    this.tip = Object.assign(element(this.root, "div", "bv-tip"), { hidden: true });
+    this.tips = {};
+    const targetOf = (event) => event.target.closest("[data-do]")?.dataset.do ?? this.plots.targetAt(event);
+    this.root.addEventListener("click", (event) => {
+      // The second click of a double click would hit whatever the first has moved under the pointer.
+      if (event.detail > 1 || (this.plots.dragged && this.plots.sheet.contains(event.target))) return;
+      const target = targetOf(event);
+      this.anchor = this.plots.area.contains(event.target) ? target?.replace("fold:", "node:") : undefined;
+      this.tip.hidden = true;
+      if (target) onClick(target);
+    });
+    this.root.addEventListener("keydown", ({ key, target }) => key === "Enter" && target.matches("li") && target.click());
+    this.root.addEventListener("pointermove", (event) => this.point(event, targetOf(event)));
+    this.root.addEventListener("pointerleave", () => this.point());
+  }
+
+  // A frame has a `scene` or `prose`. `look` is where the view should go, and is given only when that has changed.
+  async show({ scene, prose, ranking, lists, following, selected, step = Infinity }, look) {
+    this.plots.scroller.hidden = !scene;
+    this.prose.hidden = !prose;
+    setHtml(this.legend, (scene ?? prose).legend);
+    setHtml(this.texts, lists);
+    this.following.replaceChildren();
+    if (following) drawRanking(this.following, following);
+    for (const row of this.texts.querySelectorAll("li")) {
+      row.classList.toggle("bv-on", row.dataset.do === selected?.replace("node:", "text:"));
+    }
+    const ranked = JSON.stringify([ranking, selected]);
+    if (ranked !== this.ranked) {
+      this.rankings.replaceChildren();
+      if (ranking) drawRanking(this.rankings, ranking, selected);
+      const row = this.rankings.querySelector(".bv-on") ?? this.rankings.querySelector(".bv-is-wanted");
+      const { clientHeight } = this.rankings;
+      this.rankings.scrollTop = row && row.offsetTop + row.offsetHeight > clientHeight ? row.offsetTop - clientHeight / 2 : 0;
+    }
+    this.ranked = ranked;
+    const { anchor } = this;
+    this.anchor = undefined;
+    if (!scene) this.plots.words.clear();
+    if (scene) return this.plots.show(scene, step, look, anchor);
+    setHtml(this.prose, prose.html);
+    const token = look && this.prose.querySelector(`[data-do="${look.target}"]`);
+    const { scrollTop, clientHeight } = this.prose;
+    if (token && (token.offsetTop < scrollTop || token.offsetTop > scrollTop + clientHeight - 30)) {
+      this.prose.scrollTop = look.centre ? token.offsetTop - clientHeight / 2 : token.offsetTop - clientHeight + 50;
+    }
+  }
+
+  setTips(tips) {
+    this.tips = tips;
+    if (this.pointer) this.point(...this.pointer);
+  }
+
+  point(event, target) {
+    this.pointer = event && [event, target];
+    const [kind] = target?.split(":") ?? [];
+    const usual = { fold: "Open or close the branches that leave here", from: this.tips.from }[kind];
+    const words = event && !event.buttons && (event.target.closest("[data-tip]")?.dataset.tip ?? this.tips[target] ?? usual);
+    this.plots.area.style.cursor = target ? "pointer" : "";
+    this.tip.hidden = !words;
+    if (!words) return;
+    this.tip.textContent = words;
+    const box = this.root.getBoundingClientRect();
+    const [x, y] = [event.clientX - box.left, event.clientY - box.top];
+    const { offsetWidth, offsetHeight } = this.tip;
+    const top = y + 18 + offsetHeight > box.height ? y - 12 - offsetHeight : y + 18;
+    this.tip.style.translate = `${Math.max(0, Math.min(x + 10, box.width - offsetWidth))}px ${top}px`;
+  }
+}
