@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import shutil
 import sys
 import warnings
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import beamviz
-from beamviz.record.atomic import check_target, replacing
+from beamviz.record.atomic import check_target
 from beamviz.record.vocabulary import visible
 
 if TYPE_CHECKING:
@@ -180,17 +181,24 @@ def audit(
 def export(
     saved: Annotated[Path, typer.Argument(help="A saved search.")],
     target: Annotated[
-        Path | None, typer.Argument(help="A .html page, .csv table or .svg picture; else it is printed.")
+        Path | None, typer.Argument(help="A .html page, .csv table, or .svg, .pdf or .png picture; else it is printed.")
     ] = None,
+    steps: Annotated[str | None, typer.Option(help="The steps in a picture, as in 3-8.")] = None,
+    chart: Annotated[bool, typer.Option(help="Whether a picture has the score chart.")] = True,
+    font_size: Annotated[float, typer.Option(help="The size of a picture's tokens, in pixels.")] = 11,
     as_json: Json = False,
 ) -> None:
     """Turn a saved search into a page, a table or a picture. Needs no model."""
-    if target is not None and target.suffix.lower() not in (".html", ".csv", ".svg"):
-        raise ValueError(f"Cannot tell what to write to {target}; end its name with .html, .csv or .svg.")
+    is_picture = target is not None and target.suffix.lower() in (".svg", ".pdf", ".png")
+    if target is not None and not is_picture and target.suffix.lower() not in (".html", ".csv"):
+        raise ValueError(f"Cannot tell what to write to {target}; end its name with .html, .csv, .svg, .pdf or .png.")
+    if not is_picture and (steps, chart, font_size) != (None, True, 11):
+        raise ValueError("--steps, --no-chart and --font-size are for pictures: .svg, .pdf or .png.")
+    if steps is not None and not re.fullmatch(r"\d+-\d+", steps):
+        raise ValueError(f"--steps takes the first and the last step, as in 3-8, not {visible(steps)}.")
     _check_targets(target, reading=(saved,))
     from beamviz import api
     from beamviz.auditing.spreadsheet import write_csv
-    from beamviz.figures import figure, svg
 
     search = api.load(saved)
     search.seek(len(search.steps))
@@ -206,8 +214,8 @@ def export(
         )  # too long for a cell's number
         write_csv(target, list(table.columns), table.where(table.notna(), None).itertuples(index=False))
     else:
-        with replacing(target) as file:
-            file.write(svg.to_svg(figure.build(search._record, figure.View())[0]).encode())
+        span = None if steps is None else [int(number) for number in steps.split("-")]
+        search.to_image(target, steps=span, chart=chart, font_size=font_size)
     print(json.dumps({"written": str(target)}) if as_json else f"Wrote {visible(str(target))}")
 
 

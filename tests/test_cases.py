@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import beamviz
+from beamviz.analysis.narrate import branch_names
 from tests import tiny
 from tests.tiny import DISTILGPT2, GERMAN, GPT2, T5
 
@@ -193,8 +194,8 @@ def test_spelling_is_pointed_out(pretrained, search_with):
 
 def test_partial_characters(search_with):
     fork = search_with(DISTILGPT2, "Smile:", max_new_tokens=4).fork(force=" 😀語").run()
-    labels = [text for trace in fork.figure().data if trace.uid == "labels" for text in trace.text]
-    assert labels[1:] == ["·‹F0 9F 98›", "😀", "‹E8 AA›", "語"]
+    labels = [text for trace in fork.figure().data if "labels" in trace.uid for text in trace.text]
+    assert labels[1:] == ["␣◌", "😀", "◌", "語"]
     assert fork.seek(1).beams[0].text == " ‹F0 9F 98›"
     assert "\ufffd" not in str(fork.figure().to_dict()) + "".join(fork.to_dataframe().text)
 
@@ -229,6 +230,10 @@ def test_chat(pretrained, search_with):
     tiny.assert_same(search.results, tiny.generated(model, ids, num_beams=4, max_new_tokens=10))
     assert search.execution.path == "shared_prefix"
     assert search.why_not(search.results[0].text).verdict == "found"
+    search.fork(prompt=[{"role": "user", "content": "Name a bird."}])
+    names = branch_names([branch.record for branch in search.branches])
+    assert "Name a colour." in names[0]
+    assert "Name a bird." in names[1]
 
 
 def test_look_alikes_against_exact_cosine(pretrained, search_with):

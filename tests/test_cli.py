@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from beamviz import cli
+from beamviz.figures.marks import CHART_TITLE
 from beamviz.figures.text import text_tree
 from tests import tiny
 
@@ -70,7 +71,11 @@ def test_run_export_and_why_not(beamviz_):
     assert [beamviz_("export", "s", name)[0] for name in ("t.html", "t.csv", "t.svg")] == [0, 0, 0]
     assert Path("t.html").read_bytes() == Path("s.html").read_bytes()
     assert Path("t.csv").read_text("utf-8-sig").startswith('"step"')
-    assert "step 6" in "".join(ElementTree.parse("t.svg").getroot().itertext())
+    assert {"1", "6", CHART_TITLE} <= set(ElementTree.parse("t.svg").getroot().itertext())
+    assert beamviz_("export", "s", "t.svg", "--steps", "2-4", "--no-chart")[0] == 0
+    assert CHART_TITLE not in Path("t.svg").read_text("utf-8")
+    assert "as in 3-8" in beamviz_("export", "s", "t.pdf", "--steps", "3")[2]
+    assert "are for pictures" in beamviz_("export", "s", "t.html", "--no-chart")[2]
     assert beamviz_("run", "model", "4 5", "--set", "do_sample=true")[1].endswith("ran with num_beams=4.\n")
     code, out, _ = beamviz_("why-not", "model", "4 5", "9", "--set", "suppress_tokens=[9]", "--json")
     assert (code, json.loads(out)["rule"]) == (0, "suppress_tokens")
@@ -118,7 +123,7 @@ INSTALLED = """
 import os, sys, beamviz, beamviz.cli
 assert beamviz.__file__.startswith(sys.argv[1]), beamviz.__file__
 explorer = beamviz.explore("distilbert/distilgpt2", "The cat sat on the", num_beams=4)
-assert explorer.search.run().verify() and "floor of the house" in explorer._lists.value
+assert explorer.search.run().verify() and "floor of the house" in explorer._canvas.frame
 explorer.search.to_html("page.html")
 os.execv = lambda *_: None
 beamviz.cli.app(["lab"])

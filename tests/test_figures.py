@@ -1,77 +1,178 @@
-"""What the figure holds, whichever browser draws it."""
+"""What a picture holds, whatever draws it."""
 
 import html
 import itertools
+import math
+import random
+import re
 import xml.etree.ElementTree as ElementTree
 
 import pytest
 
+import beamviz
 from beamviz import Search
-from beamviz.figures import figure, style
-from beamviz.figures.svg import to_svg
+from beamviz.figures import style
+from beamviz.figures.layout import layout
+from beamviz.figures.marks import CHART_TITLE, Words, tree_marks
+from beamviz.figures.scene import Rival, View, text_px
 from beamviz.record.vocabulary import Vocabulary
 from tests import tiny
 from tests.tiny import on_table
 
+WORDS = ["</s>", "a", "internationally", "語", "to", "Mmmm", "i", "the", "and so forth", "x", "yes", "no"]
+KINDS = [
+    {"num_beams": 1},
+    {"num_beams": 3, "no_repeat_ngram_size": 2},
+    {"num_beams": 4, "length_penalty": 0.0},
+    {"num_beams": 11},
+    {"num_beams": 6, "num_beam_groups": 3, "diversity_penalty": 1.0},
+    {"num_beams": 1, "do_sample": True, "num_return_sequences": 50},
+    {"strategy": "exact", "length_penalty": 0.0},
+]
 
-def labels(drawn):
-    """(column, row) -> label."""
-    traces = (trace for trace in drawn.data if trace.uid.startswith("labels"))
-    return {(round(x), y): html.unescape(text) for t in traces for x, y, text in zip(t.x, t.y, t.text, strict=True)}
+
+def random_search(seed):
+    """A search of any kind, perhaps steered, and any view of it."""
+    rng = random.Random(seed)
+    settings = KINDS[seed % len(KINDS)] | {"max_new_tokens": rng.randint(3, 14), "eos_token_id": 0}
+    torch_seed = {"seed": seed} if "do_sample" in settings else {}
+    search = Search(tiny.random_table(seed, len(WORDS)), [1], WORDS, **settings, **torch_seed).run()
+    if rng.random() < 0.4:
+        steering = rng.choice([{"force": [2, 4]}, {"ban": search.results[0].tokens[0]}])
+        search = search.seek(0).fork(**steering).run()
+    keys = [candidate.key for step in search.steps for candidate in step.candidates]
+    return search, View(
+        position=rng.choice([None, rng.randint(0, len(search.steps))]),
+        focus=rng.choice([None, rng.randint(1, len(search.steps))]),
+        selected=rng.choice([None, rng.choice(keys)]),
+        opened=set(rng.sample(keys, len(keys) // 4)),
+        wanted=rng.choice([None, search.why_not(rng.choices(range(1, len(WORDS)), k=3))]),
+        rows=rng.choice([None, 3, 16]),
+        texts=rng.choice([2, 32]),
+    )
+
+
+def meet(a, b):
+    """Whether two boxes, as (left, top, right, bottom), touch."""
+    return a[0] <= b[2] and b[0] <= a[2] and a[1] <= b[3] and b[1] <= a[3]
+
+
+def assert_tidy(scene):
+    """No words overlap, no edge runs through a word, and only edges from one node touch."""
+    layers = tree_marks(scene)
+    words = [
+        (x + 1, y - layer.size / 2, x + text_px(text, layer.size) - 1, y + layer.size / 2)
+        for layer in layers
+        if isinstance(layer, Words)
+        for _, x, y, text, *_ in layer.items
+    ]
+    assert not any(meet(a, b) for a, b in itertools.combinations(words, 2))
+    assert all(right <= scene.width and bottom <= scene.height for *_, right, bottom in words)
+    parents = {(scene.columns[node.depth] - 3, node.y): node.parent for node in scene.nodes.values()}
+    edges = [item[1:] for layer in layers if layer.uid.startswith("edges") for item in layer.items]
+    assert len(edges) == len(scene.nodes) - 1
+    pieces = [
+        (parents[line[-2], line[-1]], tuple(line[i : i + 4])) for line in edges for i in range(0, len(line) - 2, 2)
+    ]
+    assert all(a == b or not meet(one, other) for (a, one), (b, other) in itertools.combinations(pieces, 2))
+    labels = [
+        (scene.columns[n.depth], n.y - 5, scene.columns[n.depth] + n.label_px, n.y + 5) for n in scene.nodes.values()
+    ]
+    assert not any(meet(piece, label) for _, piece in pieces for label in labels)
+
+
+@pytest.mark.parametrize("seed", range(70))
+def test_a_random_tree_is_tidy_with_its_winner_on_one_row_and_every_result_in_reach(seed):
+    search, view = random_search(seed)
+    assert_tidy(layout(search.record, view))
+    view.position = None
+    scene = layout(search.record, view)
+    texts = [result.tokens for result in search.results]
+    winner = max(texts, key=texts.count)
+    rows = {scene.nodes[key].row for key in search.nodes.spell(search.record.root, winner)}
+    assert rows == {0}
+    while closed := {key for key, node in scene.nodes.items() if node.fold.startswith("+")} - view.opened:
+        view.opened |= closed
+        scene = layout(search.record, view)
+    ends = [scene.nodes[search.nodes.spell(search.record.root, tokens)[-1]] for tokens in texts]
+    assert all(node.note or node.badge for node in ends)
+    assert not any(node.fold.startswith("+") for node in scene.nodes.values())
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_a_comparison_is_tidy_and_has_both_winners(seed):
+    a, b = (
+        random_search(seed)[0],
+        Search(tiny.random_table(seed, 12), [1], WORDS, eos_token_id=0, max_new_tokens=9).run(),
+    )
+    comparison = beamviz.compare(a, b)
+    scene = layout(a.record, View(rival=Rival(b.record, comparison.labels, comparison.step)))
+    assert_tidy(scene)
+    notes = " ".join(node.note + node.badge for node in scene.nodes.values())
+    assert {"A", "B"} == set(re.findall(r"([AB]) (?:✂ )?#1 ", notes))
+
+
+def rows(drawn):
+    """A Plotly figure's labels, row by row."""
+    traces = (trace for trace in drawn.data if "labels" in trace.uid or "notes" in trace.uid)
+    found = sorted((y, x, html.unescape(text)) for t in traces for x, y, text in zip(t.x, t.y, t.text, strict=True))
+    return [" ".join(text for *_, text in row) for _, row in itertools.groupby(found, lambda label: label[0])]
 
 
 def test_the_paper_table():
-    drawn = on_table().run().figure()
-    assert [label for (column, _), label in sorted(labels(drawn).items()) if column == 2] == [
-        "·dog",
-        "·cat",
-        "·</s>",
-        "·cat",
-    ]
+    search = on_table().run()
+    assert rows(search.figure())[0] == "● a cat ■ #1 -1.13"
+    drawn = search.seek(2).figure()
+    assert rows(drawn) == ["● a cat", "the dog", "cat", "■ ▽ too low to end"]
     (targets,) = (trace for trace in drawn.data if trace.uid == "targets")
-    hover = dict(zip(zip(targets.x, targets.y, strict=True), targets.hovertext, strict=True))[2, 1]
+    (hover,) = (text for text in targets.hovertext if "pruned: 0.134 below the cut" in text)
     assert "sum: -0.511 - 1.050 = -1.561" in hover
-    assert "rank 3, pruned: 0.134 below the cut" in hover
-    (cuts,) = (trace for trace in drawn.data if trace.uid == "cuts")
-    assert cuts.y[3] == pytest.approx(-1.4271)
-
-
-def test_positions_are_stable_and_edges_never_cross():
-    search, places = Search(tiny.random_table(1, vocab=9), [1], eos_token_id=0, max_new_tokens=14), {}
-    while not search.done:
-        search.step()
-        drawn = search.figure()
-        assert all(places.setdefault(place, label) == label for place, label in labels(drawn).items())
-        edges = [
-            (t.x[i], t.y[i], t.y[i + 3]) for t in drawn.data if t.uid.startswith("edge") for i in range(0, len(t.x), 5)
-        ]
-        assert not any(a[0] == b[0] and (a[1] - b[1]) * (a[2] - b[2]) < 0 for a, b in itertools.combinations(edges, 2))
-
-
-def test_the_window_is_small_and_reaches_everything():
-    search = Search(tiny.random_table(1, vocab=70), [1], num_beams=32, max_new_tokens=20).run()
-    windows = [labels(search.figure(first_step=step, first_row=row)) for step in (0, 7, 14) for row in range(0, 64, 16)]
-    assert max(map(len, windows)) <= 200
-    assert len(set().union(*windows)) == 1 + 20 * 64
-    assert max(labels(search.figure()))[0] == 20
+    (cuts,) = (trace for trace in drawn.data if trace.uid == "chart-cuts")
+    assert cuts.y[3] == pytest.approx(math.log(0.24 / 0.36), abs=1e-3)
 
 
 def test_fates_differ_without_colour():
-    assert len({(look.dash, look.glyph) for look in style.LOOKS.values()}) == len(style.LOOKS)
+    looks = [style.leading("winner"), style.KEPT, style.DEAD, style.PRUNED, style.BANNED]
+    assert len({(look.dash, look.width, look.bold, look.opacity) for look in looks}) == len(looks)
 
 
-def test_bans_evictions_and_wanted_texts_are_drawn():
+def test_bans_forces_evictions_and_wanted_texts_are_drawn(tmp_path):
     search = on_table(bad_words_ids=[[2, 4]]).run()
-    search.why_not("a dog the")
-    assert {"struck", "wanted", "wanted-sums", "fell"} <= {trace.uid for trace in search.figure().data}
+    search.why_not("the dog")
+    assert any(row.endswith("dog ⊘ banned · wanted: banned at step 2") for row in rows(search.figure()))
+    search.seek(0).fork(force="the", ban="cat").run().to_image(tmp_path / "steered.svg")
+    words = " ".join(ElementTree.parse(tmp_path / "steered.svg").getroot().itertext())
+    assert "forced “·the”, banned “·cat”" in words
     searches = (
         Search(tiny.random_table(seed), [1], num_beams=2, eos_token_id=0, max_new_tokens=7).run() for seed in range(30)
     )
     search, step = next((search, step) for search in searches for step in search.steps if step.evicted)
-    assert ["later evicted" in str(search.seek(n).figure().to_dict()) for n in (step.number - 1, step.number)] == [
-        False,
-        True,
-    ]
+    assert ["✕ evicted" in str(rows(search.seek(n).figure())) for n in (step.number - 1, step.number)] == [False, True]
+
+
+def test_a_picture_has_the_whole_search_or_the_steps_asked_for(tmp_path):
+    def drawn(**options):
+        search.to_image(tmp_path / "tree.svg", **options)
+        return ElementTree.parse(tmp_path / "tree.svg").getroot()
+
+    search = Search(tiny.random_table(3, len(WORDS)), "yes no", WORDS, max_new_tokens=60).run()
+    search.why_not("i i i")
+    words = list(drawn().itertext())
+    assert {"“yes no”", "1", "60", CHART_TITLE} <= set(words)
+    assert sum("#" in word for word in words) == 4
+    assert any("wanted: fell" in word for word in words)
+    part = set(drawn(steps=(20, 24), chart=False).itertext())
+    assert {word for word in part if word.isdigit()} == {"20", "21", "22", "23", "24"}
+    assert CHART_TITLE not in part
+    small, large = (float(drawn(steps=range(1, 4), font_size=size).get("width")) for size in (8, 16))
+    assert large == pytest.approx(2 * small, abs=2)
+    for name, start in (("tree.PDF", b"%PDF"), ("tree.png", b"\x89PNG")):
+        search.to_image(tmp_path / name, steps=(1, 5))
+        assert (tmp_path / name).read_bytes().startswith(start)
+    for name, options, cause in (("a.jpg", {}, "end in .svg"), ("a.svg", {"steps": (5, 61)}, "1 to 60 are on record")):
+        with pytest.raises(ValueError, match=cause):
+            search.to_image(tmp_path / name, **options)
+        assert not (tmp_path / name).exists()
 
 
 def test_labels_hide_nothing():
@@ -81,8 +182,7 @@ def test_labels_hide_nothing():
     assert shown == ["↵", "·a·b", "‹U+202E›evil", "‹U+0000›", "∅", "‹F0 9F›", "😀", "‹U+00A0›"]
 
 
-def test_the_still_picture_is_well_formed_whatever_the_tokens():
+def test_a_picture_is_well_formed_whatever_the_tokens(tmp_path):
     words = ["<s>", "</svg>", "]]>", "&amp;", "\x01", '"><g']
-    search = Search(tiny.table, [0], words).run().seek(3)
-    picture = ElementTree.fromstring(to_svg(figure.build(search._record, figure.View())[0]))
-    assert {"·]]>", "·&amp;", "·</svg>"} <= set(picture.itertext())
+    Search(tiny.table, [0], words).run().to_image(tmp_path / "tree.svg")
+    assert {"␣]]>", "␣&amp;", "␣</svg>"} <= set(ElementTree.parse(tmp_path / "tree.svg").getroot().itertext())

@@ -69,7 +69,7 @@ def test_the_version_1_fixture_opens_whole_and_resumes():
     assert (original.explanations[0].verdict, original.explanations[0].step) == ("model_error", 2)
     assert (forced.name, widened.position, widened.settings["num_beams"].value) == ("after step 1: force “·dog”", 3, 3)
     assert original.settings["sequence_bias"].value == {(3, 4): -float("inf")}
-    assert "a cat" in beamviz.explore(original)._lists.value
+    assert "a cat" in beamviz.explore(original)._canvas.frame
     assert beamviz.load(VERSION_1, tiny.table).branches[2].run().results == with_forks().branches[2].run().results
 
 
@@ -198,7 +198,7 @@ def test_the_page_grows_linearly(path):
     def data_size(steps):
         Search(tiny.random_table(0, vocab=12), [1], max_new_tokens=steps).run().to_html(path)
         data = path.read_text("utf-8").split('id="record">')[1].split("</script>")[0]
-        assert len(json.loads(data)["sentences"]) == steps + 1
+        assert len(json.loads(data)["sheets"][0]["sentences"]) == steps + 1
         return len(data)
 
     assert data_size(400) < 11 * data_size(40)

@@ -117,8 +117,8 @@ def _remark(record: Record, step: Step) -> str:
         tokens, rule = record.tree.tokens(int(banned["key"][0])), step.rules[banned["rule"][0]]
         return f"; {token_words(record, tokens)} was banned by {rule_words(record, rule, tokens)}"
     if step.margin is not None:
-        tokens = record.tree.tokens(int(step.entries["key"][fates == Fate.PRUNED][0]))
-        return f"; {token_words(record, tokens)} missed the cut by {step.margin:.3f}"
+        key = int(step.entries["key"][fates == Fate.PRUNED][0])
+        return f"; “{record.label(key, int(record.tree[key]['token']))}” missed the cut by {step.margin:.3f}"
     return ""
 
 
@@ -126,3 +126,14 @@ def close_calls(record: Record, most: int = 8) -> list[int]:
     """The steps whose cuts were narrowest, in order."""
     margins = sorted((step.margin, step.number) for step in record.steps if step.margin is not None)
     return sorted(number for _, number in margins[: min(most, max(1, len(margins) // 4))])
+
+
+def branch_names(branches: Sequence[Record]) -> list[str]:
+    """Numbered names, each after its prompt where there are several and the name does not tell it."""
+    one_prompt = all(record.root == branches[0].root for record in branches)
+    return [
+        f"{number}. {record.name}"
+        if one_prompt or (record.parent is None and record.name.startswith("prompt"))
+        else f"{number}. {quote(record.prompt.own_words, 24)} {record.name}"
+        for number, record in enumerate(branches, 1)
+    ]

@@ -70,9 +70,6 @@ class Runs(Sequence[Search]):
 
         return pd.DataFrame([(line.prompt, line.output, line.problem) for line in self._lines()], columns=_COLUMNS)
 
-    def _place_of(self, search: Search) -> int | None:
-        return next((place for place, row in enumerate(self._rows()) if self._searches.get(row) is search), None)
-
     def _rows(self) -> list[Row]:
         return [Row(heard, index) for heard in list(self._calls) for index in range(batch_size(heard))]
 

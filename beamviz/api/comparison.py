@@ -1,10 +1,14 @@
 """`compare` and its result."""
 
+import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from beamviz.analysis import comparing
-from beamviz.api.search import Search
-from beamviz.figures import overlay
+from beamviz.api.search import Path, Search
+from beamviz.figures import image, page, plot
+from beamviz.figures.scene import Rival, View
+from beamviz.record.atomic import replacing
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
@@ -25,11 +29,14 @@ class Comparison:
     dropped
         What each search did with the other's winner: its ``outcome``, ``step``, ``rank`` and ``margin``. None where
         they have the same winner.
+    searches, labels
+        The two searches, and what sets each apart from the other.
     """
 
     def __init__(self, a: Search, b: Search) -> None:
-        self._records = a._record, b._record
+        self.searches = a, b
         self._parting = parting = comparing.compare(a._engine, b._engine)
+        self.labels = parting.labels
         self.step, self.margin, self.results, self.dropped = (
             parting.step,
             parting.margin,
@@ -41,8 +48,26 @@ class Comparison:
         return self._parting.sentence
 
     def figure(self, *, first_step: int | None = None, width: int = 1100) -> "go.Figure":
-        """Both searches' surviving beams as one tree, in a window around the step where they part."""
-        return overlay.standalone(self._records, self._parting, first_step, width)
+        """Both searches' best texts as one tree, in a window around the step where they part."""
+        return plot.figure(self.searches[0].record, View(rival=self._rival), first_step, None, width)
+
+    def to_image(
+        self, path: Path, *, steps: Sequence[int] | None = None, chart: bool = True, font_size: float = 11
+    ) -> None:
+        """Write that tree as ``.svg``, ``.pdf`` or ``.png``; see `Search.to_image`."""
+        record, suffix = self.searches[0].record, os.path.splitext(path)[1]
+        with replacing(path) as file:
+            file.write(image.image(record, View(rival=self._rival), suffix, steps, chart, font_size, str(self)))
+
+    def to_html(self, path: Path) -> None:
+        """Write one offline page with the comparison and every branch of both searches."""
+        records = dict.fromkeys(branch.record for search in self.searches for branch in search.branches)
+        with replacing(path) as file:
+            file.write(page.render(list(records), self.searches[0].record, self._rival, str(self)).encode())
+
+    @property
+    def _rival(self) -> Rival:
+        return Rival(self.searches[1].record, self.labels, self.step)
 
 
 def compare(a: Search, b: Search) -> Comparison:

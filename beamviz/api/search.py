@@ -1,9 +1,10 @@
 """`Search`: a thin public face on the layers below."""
 
 import os
+import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -11,14 +12,15 @@ from tqdm.auto import tqdm
 
 from beamviz.analysis import look_alikes, reproducing, verifying
 from beamviz.analysis.why_not import why_not, with_smallest_width
-from beamviz.figures import figure, page
+from beamviz.figures import image, page, plot
+from beamviz.figures.scene import View
 from beamviz.models.inputs import Source, has_images, is_text
 from beamviz.models.loading import LOAD_OPTIONS, load_subject
 from beamviz.models.options import check_names
 from beamviz.record import archive
 from beamviz.record.atomic import replacing
 from beamviz.record.explanation import Explanation
-from beamviz.record.record import Execution
+from beamviz.record.record import Execution, Record
 from beamviz.record.settings import Settings, check_values
 from beamviz.record.step import Hypothesis, NextToken, Step
 from beamviz.search import forking, resuming
@@ -203,6 +205,26 @@ class Search:
         """The answers that `why_not` has given, oldest first."""
         return list(self._record.explanations)
 
+    @property
+    def record(self) -> Record:
+        """What figures, tables and files are made from. Read it under `lock`, and do not change it."""
+        return self._record
+
+    @property
+    def lock(self) -> threading.RLock:
+        """Hold this to keep other threads from moving any of the branches."""
+        return self._engine.lock
+
+    @property
+    def max_steps(self) -> int | None:
+        """The length limit in new tokens, wherever it came from; None for a file that was opened without its model."""
+        return self._engine.stepper.plan.max_steps if self._engine.has_model else None
+
+    def watch(self, method: Callable[["Search"], None]) -> None:
+        """Call a bound method with this search after each move or answer, for as long as its object lives."""
+        if (reference := weakref.WeakMethod(method)) not in self._watchers:
+            self._watchers.append(reference)
+
     def next_tokens(self, key: int) -> list[NextToken]:
         """The likeliest tokens after a node, before and after the rules. Runs the model if the search never did."""
         with self._working():
@@ -285,9 +307,27 @@ class Search:
             return look_alikes.find_look_alikes(self._engine, threshold)
 
     def figure(self, *, first_step: int | None = None, first_row: int | None = None, width: int = 1100) -> "go.Figure":
-        """A Plotly figure of the tree and scores at the cursor: a window, `width` pixels wide, on the newest steps."""
+        """A Plotly figure of the tree and scores at the cursor: a window, `width` pixels wide, that can be dragged."""
         with self._engine.lock:
-            return figure.standalone(self._record, first_step, first_row, width)
+            return plot.figure(self._record, View.of(self._record), first_step, first_row, width)
+
+    def to_image(
+        self, path: Path, *, steps: Sequence[int] | None = None, chart: bool = True, font_size: float = 11
+    ) -> None:
+        """Write all recorded steps, with the prompt and the latest wanted text, as ``.svg``, ``.pdf`` or ``.png``.
+
+        Parameters
+        ----------
+        steps
+            The first and the last step to draw. The tree is then as it stood after the last.
+        chart
+            Whether the scores are drawn under the tree.
+        font_size
+            The size of the tokens, in pixels. All else scales with it.
+        """
+        with self._engine.lock, replacing(path) as file:
+            view = View.of(self._record, len(self._record.steps))
+            file.write(image.image(self._record, view, os.path.splitext(path)[1], steps, chart, font_size))
 
     def to_dataframe(self) -> "pd.DataFrame":
         """A row per recorded candidate."""
@@ -297,21 +337,17 @@ class Search:
             return candidate_table(self._record)
 
     def to_html(self, path: Path) -> None:
-        """Write one page that shows the search with no network, Python or model."""
+        """Write one page that shows every branch with no network, Python or model."""
         with self._engine.lock, replacing(path) as file:
-            file.write(page.render(self._record).encode())
+            file.write(page.render([each.record for each in self._family], self._record).encode())
 
     def save(self, path: Path) -> None:
         """Write the search with all its branches and explanations to one file, atomically; see `load`."""
-        with replacing(path) as file:
-            file.write(self._to_bytes())
-
-    def _to_bytes(self) -> bytes:
-        with self._working():
+        with self._working(), replacing(path) as file:
             by_prompt: dict[int, list[Search]] = {}
             for branch in self._family:
                 by_prompt.setdefault(id(branch.nodes), []).append(branch)
-            return archive.to_bytes([self._archive(branches) for branches in by_prompt.values()])
+            file.write(archive.to_bytes([self._archive(branches) for branches in by_prompt.values()]))
 
     def _archive(self, branches: list["Search"]) -> archive.Archive:
         first = branches[0]

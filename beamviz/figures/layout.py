@@ -1,95 +1,141 @@
-"""Where each candidate stands: a column per length, and rows by parent and then rank, so that edges never cross."""
+"""The one layout that every picture of a search draws."""
 
-import weakref
-from collections.abc import Container
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import bisect
+import math
+from dataclasses import replace
 
-import numpy as np
-
-from beamviz.record.entries import Fate
+from beamviz.figures import style
+from beamviz.figures.choosing import Choice
+from beamviz.figures.ledger import ledger_of
+from beamviz.figures.placing import place
+from beamviz.figures.scene import Node, Rival, Scene, Slope, View
+from beamviz.figures.style import Look
+from beamviz.record.entries import SURVIVING
+from beamviz.record.explanation import Explanation
 from beamviz.record.record import Record
-from beamviz.record.step import Step
+from beamviz.record.vocabulary import clip
+
+_COMPARED = 8  # results of each side
+_MOST_UNFOLDED = 600  # nodes; a larger tree is folded without a trial
 
 
-class Cell(NamedTuple):
-    """A candidate in its place. `place` is its index in the entries of `step`."""
-
-    row: int
-    parent_row: int
-    key: int
-    parent: int
-    token: int
-    log_prob: float
-    score: float
-    gain: float
-    fate: int
-    group: int
-    step: int
-    place: int
-
-
-@dataclass(eq=False)
-class Column:
-    """The cells of one length, top to bottom; the other fields keep what drawing them has worked out."""
-
-    cells: list[Cell]
-    words: dict[int, tuple[str, str]] = field(default_factory=dict)  # row -> label and tooltip
-    charted: list[Cell] | None = None
-
-    def find(self, key: int) -> Cell | None:
-        """The cell of a node; of several groups' cells, one that was not pruned."""
-        return min((cell for cell in self.cells if cell.key == key), key=lambda c: c.fate == Fate.PRUNED, default=None)
+def layout(record: Record, view: View | None = None) -> Scene:
+    """Lay a search out so that it reads as text; with a rival in the view, lay both out as one tree."""
+    view = view or View()
+    if view.rival is not None:
+        return _comparison(record, view, view.rival)
+    position = record.position if view.position is None else view.position
+    focus = view.focus if view.focus is not None and view.focus <= position else None
+    if focus is None and not record.stop_reason(position):
+        focus = position
+    choice = _choose(record, position, view)
+    choice.add_view(view, focus)
+    best = choice.ledger.best
+    steps = record.steps[:position] if record.shape.by_depth and not record.shape.samples else []
+    cuts = [(step.depth, step.cut - best[step.depth]) for step in steps if step.cut is not None and step.depth in best]
+    slopes = _slopes(choice.nodes, best) + _wanted_slopes(view.wanted, best)
+    return _scene(choice, choice.nodes, record.steps[focus - 1].depth if focus else None, slopes, cuts)
 
 
-# A step never changes, so neither does its column, and forks share both.
-_columns: "weakref.WeakKeyDictionary[Step, Column]" = weakref.WeakKeyDictionary()
+def _choose(record: Record, position: int, view: View) -> Choice:
+    """Everything that was kept if it fits in the view's rows, and else the texts that stand."""
+    size = bisect.bisect_right(ledger_of(record).kept, position, key=lambda item: item.step)
+    if view.rows is None or size <= _MOST_UNFOLDED:
+        whole = Choice(record, position, None)
+        whole.unfold()
+        if view.rows is None or place(whole.nodes, record.root)[2] <= view.rows:
+            return whole
+    folded = Choice(record, position, view.texts)
+    if folded.done and record.shape.by_depth and not record.shape.samples:
+        folded.add_rivals()
+    return folded
 
 
-class Layout:
-    """The columns of a record after `position` steps. Column 0 is the prompt."""
-
-    def __init__(self, record: Record, position: int) -> None:
-        self._record = record
-        self._root = Column([Cell(0, 0, record.root, 0, -1, 0.0, 0.0, 0.0, Fate.KEPT, 0, 0, 0)])
-        self._grown: list[Column] = []
-        self.depth = position
-        if not record.shape.by_depth:  # best-first search adds to any column at any time; its leader stays on top
-            by_depth: dict[int, list[Step]] = {}
-            for step in record.steps[:position]:
-                by_depth.setdefault(step.depth, []).append(step)
-            self._grown = [self._root]
-            leading = set(record.tree.path(record.leader(position)))
-            for depth in sorted(by_depth):
-                self._grown.append(_arrange(by_depth[depth], self._grown[-1], leading))
-            self.depth = len(by_depth)
-
-    def column(self, depth: int) -> Column:
-        """The column of one length, up to `self.depth`."""
-        if not depth or self._grown:
-            return self._grown[depth] if depth else self._root
-        steps, known = self._record.steps, depth
-        while known and steps[known - 1] not in _columns:
-            known -= 1
-        for number in range(known, depth):
-            _columns[steps[number]] = _arrange([steps[number]], _columns[steps[number - 1]] if number else self._root)
-        return _columns[steps[depth - 1]]
+def _scene(
+    choice: Choice, nodes: dict[int, Node], focus: int | None, slopes: list[Slope], cuts: list[tuple[int, float]]
+) -> Scene:
+    columns, width, rows = place(nodes, choice.record.root)
+    cuts = [cut for cut in cuts if cut[0] < len(columns) - 1]
+    heights = [end for look, *_, end in slopes if look not in (style.PRUNED, style.WANTED)] + [y for _, y in cuts]
+    heights.sort()
+    # The worst few may leave the chart, since they would flatten the rest.
+    low = min(-0.5, max(heights[0], 1.2 * heights[len(heights) // 12])) if heights else -0.5
+    low = min([low, *(end for look, *_, end in slopes if look.bold)])
+    high = min(-low, max([0.0, *(end for *_, end in slopes)]))
+    pad = (high - low) * 0.12
+    focus = focus if focus is not None and focus < len(columns) - 1 else None
+    height, unit = rows * style.ROW_PX + 6, choice.record.shape.column
+    span = (low - pad, high + pad)
+    return Scene(nodes, columns, width, height, unit, focus, nodes[choice.leader], slopes, cuts, span)
 
 
-def _arrange(steps: list[Step], previous: Column, on_top: Container[int] = ()) -> Column:
-    living = [cell for cell in previous.cells if cell.fate == Fate.KEPT]
-    by_key = {cell.key: cell for cell in reversed(living)}
-    by_group = {(cell.group, cell.key): cell for cell in living}
-    entries = np.concatenate([step.entries for step in steps])
-    nodes = steps[0].tree[entries["key"]]
-    origins = [(step.number, place) for step in steps for place in range(len(step.entries))]
-    facts = zip(*(nodes[name].tolist() for name in ("parent", "token", "log_prob")), strict=True)
-    cells = []
-    for (key, score, gain, fate, group), (parent, token, log_prob), origin in zip(
-        entries[["key", "score", "gain", "fate", "group"]].tolist(), facts, origins, strict=True
-    ):
-        above = by_group.get((group, parent)) or by_key[parent]
-        group = above.group if fate == Fate.BANNED else group
-        cells.append(Cell(0, above.row, key, parent, token, log_prob, score, gain, fate, group, *origin))
-    cells.sort(key=lambda cell: (cell.group, cell.parent_row, cell.key not in on_top, -cell.score))
-    return Column([cell._replace(row=row) for row, cell in enumerate(cells)])
+def _slopes(nodes: dict[int, Node], best: dict[int, float]) -> list[Slope]:
+    slopes = []
+    for node in nodes.values():
+        item, depth = node.item, node.depth
+        if item is None or item.parent is None or node.look is style.BANNED or depth not in best:
+            continue
+        slopes.append((node.look, depth, item.step, item.parent.score - best[depth - 1], item.score - best[depth]))
+    return slopes
+
+
+def _wanted_slopes(wanted: Explanation | None, best: dict[int, float]) -> list[Slope]:
+    sums = (0.0, *wanted.sums) if wanted is not None else ()
+    return [
+        (style.WANTED, depth, 0, sums[depth - 1] - best[depth - 1], sums[depth] - best[depth])
+        for depth in range(1, len(sums))
+        if depth in best and math.isfinite(sums[depth])
+    ]
+
+
+def _comparison(record: Record, view: View, rival: Rival) -> Scene:
+    """Each side's best results, marked by who kept them."""
+    sides = [Choice(each, len(each.steps), view.texts and _COMPARED) for each in (record, rival.record)]
+    for side in sides if view.rows is None else ():
+        side.unfold()
+    both = Look("both", style.GREY, 1.5)
+    own = [
+        Look(f"only A: {clip(rival.labels[0], 40)}", style.BLUE, 1.7),
+        Look(f"only B: {clip(rival.labels[1], 40)}", style.TEAL, 1.6, "dash"),
+    ]
+    best = {
+        depth: max(side.ledger.best.get(depth, -math.inf) for side in sides)
+        for depth in sides[0].ledger.best.keys() | sides[1].ledger.best.keys()
+    }
+    _add_differences(sides, rival.step)
+    merged: dict[int, Node] = {}
+    slopes: list[Slope] = []
+    for number, (side, other) in enumerate((sides, sides[::-1])):
+        side.add_view(View(opened=view.opened, selected=view.selected), None)
+        looks = {False: (own[number], both), True: (replace(own[number], bold=True), replace(both, bold=True))}
+        for key, node in side.nodes.items():
+            if node.look is not style.BANNED:
+                node.look = looks[node.order[0] == 0][_has_kept(other, key)]
+            node.order = (node.order[0], number, *node.order[1:])
+            node.note = node.note and f"{'AB'[number]} {node.note}"
+            merged[key] = _joined(merged[key], node) if key in merged else node
+        slopes += _slopes(side.nodes, best)
+    return _scene(sides[0], merged, rival.step, slopes, [])
+
+
+def _has_kept(side: Choice, key: int) -> bool:
+    return key in side.ledger.items and side.ledger.items[key].fate in SURVIVING
+
+
+def _add_differences(sides: list[Choice], depth: int | None) -> None:
+    """Draw the best beam that only one side kept where they part, and on both sides what they share."""
+    for side, other in (sides, sides[::-1]):
+        alone = [item for item in side.ledger.kept if item.depth == depth and not _has_kept(other, item.key)]
+        if alone:
+            side.add(max(alone, key=lambda item: item.score))
+    for side, other in (sides, sides[::-1]):
+        for key in list(other.nodes):
+            if _has_kept(side, key):
+                side.add(side.ledger.items[key])
+
+
+def _joined(a: Node, b: Node) -> Node:
+    """One node for what both sides draw."""
+    node = min(a, b, key=lambda node: node.order)
+    note = ", ".join(filter(None, (a.note, b.note)))
+    return replace(node, note=note, badge=a.badge or b.badge, fold=a.fold or b.fold, glow=a.glow or b.glow)

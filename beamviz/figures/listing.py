@@ -1,17 +1,21 @@
 """Texts and settings as HTML, for the widget's panels and the exported page alike."""
 
+import difflib
 from collections.abc import Sequence
 from html import escape
 
-from beamviz.analysis.narrate import END_WORDS, arithmetic, by_count, count, steering_words
+from beamviz.analysis.narrate import END_WORDS, arithmetic, count, steering_words
+from beamviz.figures.choosing import standing
+from beamviz.figures.ledger import Item, ledger_of
 from beamviz.figures.style import group_name
-from beamviz.record.entries import End
+from beamviz.figures.text import shared_start
+from beamviz.record.entries import End, final_score
 from beamviz.record.record import Record
 from beamviz.record.settings import brief
-from beamviz.record.step import Hypothesis
 from beamviz.record.vocabulary import visible
 
-_OPEN = 16
+_OPEN, _MOST = 12, 256  # results
+_LONG, _CONTEXT = 14, 4  # tokens
 _ORIGINS = {
     "caller": "set by you",
     "model": "inherited from the model",
@@ -29,35 +33,86 @@ def text_html(text: str, kind: str = "bv-text") -> str:
 
 def tokens_html(record: Record, tokens: Sequence[int], skip: int = 0) -> str:
     """Generated tokens as running text, special ones included, less the first `skip`."""
-    return text_html("…" * bool(skip) + (visible(record.vocabulary.spell(tokens[skip:], start=not skip)) or "∅"))
+    return text_html(("…" if skip else "") + (visible(record.vocabulary.spell(tokens[skip:], start=not skip)) or "∅"))
 
 
-def hypothesis_list(record: Record, hypotheses: Sequence[Hypothesis], skip: int = 0) -> str:
-    """Beams or results, each with its arithmetic."""
-    penalty, grouped = record.settings.length_penalty, record.settings.num_beam_groups > 1
-    items = []
-    for entry in by_count(record, hypotheses):
-        facts = [f"group {group_name(entry.group)}"] if grouped else []
-        if record.shape.samples:
-            facts.append(count(entry.count, "sample"))
-        if entry.finish_reason is None:
-            facts.append(f"sum {entry.log_prob:.3f}")
-        else:
-            facts += [
-                arithmetic(entry.log_prob, len(entry.tokens), penalty),
-                END_WORDS[End[entry.finish_reason.upper()]],
-            ]
-        facts += ["≈ looks like a better beam"] * (entry.key in record.twins)
-        items.append(
-            f'<li>{tokens_html(record, entry.tokens, skip)} <span class="bv-facts">{" · ".join(facts)}</span></li>'
-        )
-    if not items:
-        return '<p class="bv-facts">none</p>'
-    listed = f'<ol class="bv-list">{"".join(items[:_OPEN])}</ol>'
-    if rest := items[_OPEN:]:  # closed, so that the browser need not lay them out at every step
-        more = f'<ol class="bv-list" start="{_OPEN + 1}">{"".join(rest)}</ol>'
+def text_list(record: Record, position: int, heading: str = "") -> str:
+    """The results or, while the search runs, the texts finished so far. A click on one selects it."""
+    done, ledger = record.stop_reason(position) is not None, ledger_of(record)
+    keys = standing(record, position)[0]
+    heading = heading or ("Results" if done else "Finished so far")
+    if not keys:
+        return f'<div class="bv-heading">{heading}</div><p class="bv-facts">none</p>' if done else ""
+    items = [ledger.items[key] for key in keys[:_MOST]]
+    texts = [item.tokens() for item in items]
+    skip = _shared(record, texts)
+    rows: list[str] = []
+    first_with: dict[str, int] = {}
+    for place, (item, tokens) in enumerate(zip(items, texts, strict=True), 1):
+        twin = first_with.setdefault(record.vocabulary.spell(tokens).casefold(), place)
+        words = _ending(record, tokens, skip) if twin == place else _against(record, tokens, texts[twin - 1], twin)
+        rows.append(_result(record, item, place, words, done))
+    listed = f'<ol class="bv-list">{"".join(rows[:_OPEN])}</ol>'
+    if rest := rows[_OPEN:]:  # closed, so that the browser need not lay them out at every step
+        more = f'<ol class="bv-list">{"".join(rest)}</ol>'
         listed += f'<details><summary class="bv-facts">{len(rest)} more</summary>{more}</details>'
-    return listed
+    if len(keys) > _MOST:
+        listed += f'<p class="bv-facts">The tree has {len(keys) - _MOST:,} more, under its counts.</p>'
+    return f'<div class="bv-heading">{heading}</div>{listed}'
+
+
+def both_results(a: Record, b: Record) -> str:
+    """The results of the two sides of a comparison."""
+    return "".join(text_list(side, len(side.steps), f"Results of {name}") for name, side in (("A", a), ("B", b)))
+
+
+def _result(record: Record, item: Item, place: int, words: str, done: bool) -> str:
+    sums = arithmetic(item.score, item.depth, record.settings.length_penalty)
+    figure = (
+        count(item.count, "sample")
+        if item.count
+        else f"{final_score(item.score, item.depth, record.settings.length_penalty):.3f}"
+    )
+    facts = [f"group {group_name(item.group)}"] if record.settings.num_beam_groups > 1 else []
+    facts += [] if item.end in (End.EOS, End.NONE, End.LENGTH) else [END_WORDS[End(item.end)]]
+    told = f' <span class="bv-facts">{" · ".join(facts)}</span>' if facts else ""
+    tip = f"sum of log-probabilities / length^length_penalty&#10;{sums}&#10;{END_WORDS.get(End(item.end), '')}"
+    kind = ' class="bv-winner"' if place == 1 and done else ""
+    return (
+        f'<li{kind} tabindex="0" data-do="text:{item.key}" data-tip="{tip}"><i>{place}</i>'
+        f"<span>{words}{' ✂' if item.end == End.LENGTH else ''}{told}</span><em>{figure}</em></li>"
+    )
+
+
+def _shared(record: Record, texts: list[tuple[int, ...]]) -> int:
+    """How many tokens to leave out at the start: a long beginning that all share, but for its last few."""
+    shared = shared_start(record, texts) if len(texts) > 1 else 0
+    return shared - _CONTEXT if shared >= _LONG else 0
+
+
+def _ending(record: Record, tokens: tuple[int, ...], skip: int) -> str:
+    return tokens_html(record, tokens, max(skip, len(tokens) - 2 * _LONG))
+
+
+def _against(record: Record, tokens: tuple[int, ...], twin: tuple[int, ...], place: int) -> str:
+    """A text that reads like a better one, with the tokens in which it differs set apart."""
+    start = shared_start(record, [tokens, twin])
+    end = shared_start(record, [tokens[start:][::-1], twin[start:][::-1]])
+    spell, skip = record.vocabulary.spell, start - _CONTEXT if start >= _LONG else 0
+    parts = [escape(("…" if skip else "") + visible(spell(tokens[skip:start], start=not skip)))]
+    own, theirs = tokens[start : len(tokens) - end], twin[start : len(twin) - end]
+    for kind, first, last, _, _ in difflib.SequenceMatcher(None, own, theirs).get_opcodes():
+        pieces = [_inside(spell([token], start=False)) for token in own[first:last]]
+        parts += pieces if kind == "equal" else [f"<mark>{piece}</mark>" for piece in pieces]
+    rest = tokens[len(tokens) - end :]
+    parts.append(_inside(spell(rest[:_LONG], start=False)) + ("…" if rest[_LONG:] else ""))
+    how = "tokens" if spell(tokens) == spell(twin) else "case"
+    return f'<span class="bv-text">{"".join(parts)}</span> <span class="bv-facts">#{place} but for {how}</span>'
+
+
+def _inside(text: str) -> str:
+    """A part of a text, whose leading space is an ordinary one."""
+    return escape(visible("." + text)[1:])
 
 
 def settings_table(record: Record) -> str:

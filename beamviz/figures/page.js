@@ -1,45 +1,87 @@
-// Joins the pieces that Python drew into traces, for the step on the slider and the columns in view.
-const data = JSON.parse(document.getElementById("record").textContent);
-const [figure, slider] = ["figure", "step"].map((id) => document.getElementById(id));
-const lastStep = data.depths.length - 1;
+// The offline page: a sheet for each branch and for a comparison, shown in the viewer.
 
-function draw(pannedTo) {
+const byId = (id) => document.getElementById(id);
+const { sheets, current } = JSON.parse(byId("record").textContent);
+const [slider, menu] = [byId("step"), byId("branch")];
+const viewer = new Viewer(byId("viewer"), Plotly, act);
+let sheet, state;
+
+function open(index) {
+  sheet = sheets[index];
+  const last = sheet.sentences.length - 1;
+  const atEnd = (sheet.position ?? last) === last;
+  state = { asText: sheet.isSingle && !sheet.answers.length, unfolded: false };
+  if (atEnd && sheet.scenes[0].unit === "step") state.focus = sheet.scenes[0].focus;
+  Object.assign(slider, { max: last }).value = sheet.position ?? 0;
+  byId("transport").hidden = !sheet.depths;
+  byId("prompt").textContent = sheet.prompt;
+  byId("settings").innerHTML = sheet.settings;
+  byId("answers").replaceChildren();
+  for (const answer of sheet.answers ?? []) element(byId("answers"), "p", "", answer);
+  viewer.setTips(sheet.tips);
+  return atEnd ? draw(sheet.look) : follow();
+}
+
+const sceneOnShow = () => sheet.scenes[Number(state.unfolded)];
+
+async function draw(look) {
   const step = Number(slider.value);
-  const { margin, xaxis, yaxis2 } = data.layout;
-  const columns = Math.max(2, Math.floor((figure.clientWidth - margin.l - margin.r) / data.columnPixels));
-  const first = Math.max(0, pannedTo ?? data.depths[step] - columns + 1);
-  const traces = Object.fromEntries(Object.entries(data.styles).map(([uid, style]) => [uid, { ...style }]));
-  for (const piece of data.pieces) {
-    if (step < piece.from || step >= piece.until || piece.column < first || piece.column >= first + columns) continue;
-    for (const [uid, part] of Object.entries(piece.parts)) {
-      for (const [name, values] of Object.entries(part)) traces[uid][name] = (traces[uid][name] ?? []).concat(values);
-    }
+  const ranking = sheet.rankings?.[(state.focus ?? step) - 1];
+  byId("sentence").textContent = sheet.sentences[step];
+  byId("position").textContent = `step ${step} of ${slider.max}`;
+  byId("mode").textContent = state.asText ? "Show as a tree" : "Show as text";
+  byId("fold").hidden = !state.unfolded;
+  const frame = { ranking, selected: state.selected, step: sheet.depths ? step : Infinity };
+  frame.lists = step === Number(slider.max) ? sheet.lists : "";
+  const focus = sheet.depths?.[state.focus ?? step] ?? sceneOnShow().focus;
+  await viewer.show(state.asText ? { ...frame, prose: sheet.prose } : { ...frame, scene: { ...sceneOnShow(), focus } }, look);
+  if (state.asText) {
+    viewer.prose.querySelectorAll("[data-do]").forEach((token, i) => {
+      token.hidden = i >= sheet.depths[step] && step < Number(slider.max);
+      token.classList.toggle("bv-on", token.dataset.do === state.selected);
+    });
   }
-  const layout = {
-    ...data.layout,
-    width: figure.clientWidth,
-    xaxis: { ...xaxis, range: [first - 0.5, first + columns - 0.44] },
-    yaxis2: { ...yaxis2, range: undefined, tickvals: undefined, autorange: true },
-  };
-  document.getElementById("sentence").textContent = data.sentences[step];
-  document.getElementById("position").textContent = `step ${step} of ${lastStep}`;
-  const shown = Object.values(traces).filter((trace) => trace.x);
-  return Plotly.react(figure, shown, layout, { displayModeBar: false, doubleClick: false, showTips: false });
+  viewer.root.dataset.frame = Number(viewer.root.dataset.frame ?? 0) + 1;
+}
+
+function follow() {
+  const { columns } = sceneOnShow();
+  state.focus = undefined;
+  return draw({ x: columns[Math.min(sheet.depths[slider.value], columns.length - 2)], y: 0 });
+}
+
+function act(target) {
+  const [kind, key] = target.split(":");
+  const find = () => sceneOnShow().tree.flatMap(({ items }) => items.find((item) => item[4] === `node:${key}`) ?? []);
+  const [step, x, y] = find();
+  if (kind === "fold") state.unfolded = true;
+  else if (kind === "step") state.focus = Number(key);
+  else if (kind !== "from") Object.assign(state, { selected: `node:${key}`, focus: step || state.focus });
+  draw(kind !== "fold" && x ? { x, y, centre: true } : undefined);
 }
 
 function move(by) {
   slider.value = Number(slider.value) + by;
-  draw();
+  follow();
 }
 
-slider.max = lastStep;
-slider.value = data.position;
-slider.oninput = () => draw();
-window.onresize = () => draw();
-document.getElementById("back").onclick = () => move(-1);
-document.getElementById("next").onclick = () => move(1);
+sheets.forEach(({ name }) => element(menu, "option", "", name));
+Object.assign(menu, { selectedIndex: current, hidden: sheets.length < 2, onchange: () => open(menu.selectedIndex) });
+slider.oninput = follow;
+byId("back").onclick = () => move(-1);
+byId("next").onclick = () => move(1);
+byId("mode").onclick = () => {
+  state.asText = !state.asText;
+  follow();
+};
+byId("fold").onclick = () => {
+  state.unfolded = false;
+  draw(sheet.look);
+};
+document.documentElement.toggleAttribute("data-dark", matchMedia("(prefers-color-scheme: dark)").matches);
+byId("theme").onclick = () => document.documentElement.toggleAttribute("data-dark");
 document.onkeydown = (event) => {
   const by = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-  if (by && event.target !== slider) move(by);
+  if (by && sheet.depths && !event.target.matches("input, select")) move(by);
 };
-draw().then(() => figure.on("plotly_relayout", () => draw(Math.round(figure.layout.xaxis.range[0] + 0.5))));
+open(current);

@@ -1,95 +1,97 @@
-"""One offline page. Each candidate is written once, with the steps during which it shows, so the size stays linear."""
+"""One offline page. A tree is laid out once, at its last step, and each mark in it knows the step that adds it."""
 
 import html
 import json
 import string
+from collections.abc import Sequence
+from dataclasses import replace
 from importlib import resources
 from typing import Any
 
 from plotly.offline import get_plotlyjs
 
-from beamviz.analysis.narrate import step_sentence
-from beamviz.figures import scene, style
-from beamviz.figures.figure import usual_rows
-from beamviz.figures.frame import Window, frame, on_white
-from beamviz.figures.layout import Cell, Layout
-from beamviz.figures.listing import hypothesis_list, settings_table
-from beamviz.figures.traces import Trace, tree_traces
+from beamviz.analysis.narrate import branch_names, step_sentence
+from beamviz.figures.frame import prose_frame, tree_frame
+from beamviz.figures.hover import tooltips
+from beamviz.figures.layout import layout
+from beamviz.figures.ledger import ledger_of
+from beamviz.figures.listing import both_results, settings_table, text_list
+from beamviz.figures.prose import is_single, prose
+from beamviz.figures.ranking import rivals, step_ranking
+from beamviz.figures.scene import Rival, View
 from beamviz.record.record import Record
 from beamviz.record.vocabulary import visible
 
-_LABEL_CELLS = 10
-_DATA = ("x", "y", "text", "hovertext")
+_ROWS = 40
 
 
-def render(record: Record) -> str:
-    """The page's HTML."""
-    last = len(record.steps)
-    layout = Layout(record, last)
-    tallest = max(len(layout.column(depth).cells) for depth in range(layout.depth + 1))
-    rows = min(style.MOST_ROWS, max(tallest, usual_rows(record)))
-    whole = Window(0, layout.depth + 1, 1, 0, rows, max(0, tallest - rows))
-    styles: dict[str, Trace] = {}
-    unit = record.shape.column
-    data = {
-        "pieces": _pieces(record, layout, styles),
-        "styles": styles,
-        "layout": on_white(frame(list(styles.values()), whole, 700, [], unit)["layout"]),
-        "depths": [0, *(step.depth for step in record.steps)],
-        "sentences": [step_sentence(record, position) for position in range(last + 1)],
-        "position": record.position or last,
-        "columnPixels": style.COLUMN_PX,
-    }
-    files = resources.files(__package__)
-    latest = {
-        (explanation.text, explanation.tokens): record.fullest(explanation) for explanation in record.explanations
-    }
-    answers = "".join(f"<p>{html.escape(str(explanation))}</p>" for explanation in latest.values())
-    return string.Template((files / "page.html").read_text("utf-8")).substitute(
-        model=html.escape(visible(record.execution.model)),
-        prompt=html.escape(visible(record.prompt.text)),
-        results=hypothesis_list(record, record.results(last) or record.beams(last)),
-        heading="Results" if record.results(last) else "Live beams",
-        answers=f"<h2>Why not?</h2>{answers}" if answers else "",
-        settings=settings_table(record),
-        css=(files / "listing.css").read_text("utf-8"),
+def viewer_files(suffix: str) -> str:
+    """The script (``js``) or the styles (``css``) of the viewer."""
+    names = ("plots.js", "viewer.js") if suffix == "js" else ("viewer.css",)
+    return "\n".join(map(_read, names))
+
+
+def render(branches: Sequence[Record], current: Record, rival: Rival | None = None, sentence: str = "") -> str:
+    """The HTML of a page that opens at one of the branches, or at its comparison with a rival."""
+    sheets = [_branch(name, record) for name, record in zip(branch_names(branches), branches, strict=True)]
+    if rival is not None:
+        sheets.append(_comparison(current, rival, sentence))
+    opening = branches.index(current) if rival is None else len(branches)
+    data = json.dumps(
+        {"sheets": sheets, "current": opening}, separators=(",", ":"), allow_nan=False, ensure_ascii=False
+    )
+    return string.Template(_read("page.html")).substitute(
+        model=html.escape(visible(current.execution.model)),
+        css=viewer_files("css"),
         plotly=get_plotlyjs(),
-        script=(files / "page.js").read_text("utf-8"),
-        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        script=viewer_files("js") + _read("page.js"),
+        data=data.replace("<", "\\u003c"),
     )
 
 
-def _pieces(record: Record, layout: Layout, styles: dict[str, Trace]) -> list[dict[str, Any]]:
-    """Parts of traces, each with its column and the steps from and until which it shows. Fills `styles`."""
-    end = len(record.steps) + 1
-    evicted_at = {key: step.number for step in record.steps for key in step.evicted}
-    winner = record.tree.path(record.leader(end - 1))
-    pieces = []
+def _read(name: str) -> str:
+    return (resources.files(__package__) / name).read_text("utf-8")
 
-    def add(depth: int, start: int, stop: int, traces: list[Trace]) -> None:
-        for trace in traces:
-            styles.setdefault(trace["uid"], {k: v for k, v in trace.items() if k not in (*_DATA, "customdata")})
-        parts = {trace["uid"]: {name: trace[name] for name in _DATA if name in trace} for trace in traces}
-        pieces.append({"column": depth, "from": start, "until": stop, "parts": parts})
 
-    for depth in range(layout.depth + 1):
-        column = layout.column(depth)
-        charted = {cell.row for cell in scene.charted(column)}
-        spans: dict[tuple[int, int, bool], list[Cell]] = {}
-        for cell in column.cells:
-            spans.setdefault((cell.step, evicted_at.get(cell.key, end), False), []).append(cell)
-            if cell.key in evicted_at:
-                spans.setdefault((evicted_at[cell.key], end, True), []).append(cell)
-        for (start, stop, gone), cells in spans.items():
-            boxes = [scene.cell_box(record, column, depth, cell, evicted_at if gone else ()) for cell in cells]
-            placed = [(depth, cell) for cell in cells if cell.row in charted]
-            add(depth, start, stop, tree_traces(boxes, _LABEL_CELLS) + scene.score_traces(record, placed, boxes))
-    for depth, key in enumerate(winner[: layout.depth + 1]):
-        if found := layout.column(depth).find(key):
-            add(
-                depth,
-                found.step,
-                end,
-                scene.path_traces([(depth, found)], record.shape.winner if record.complete else "best beam"),
-            )
-    return pieces
+def _branch(name: str, record: Record) -> dict[str, Any]:
+    ledger, last = ledger_of(record), len(record.steps)
+    view = replace(View.of(record, last), rows=_ROWS, texts=None)
+    leader = ledger.items[record.leader(last)]
+    if is_single(record):
+        rankings = [rivals(record, item) for item in list(leader.lineage())[::-1]]
+    else:
+        fall = view.focus
+        rankings = [step_ranking(record, ledger, n, view.wanted if n == fall else None) for n in range(1, last + 1)]
+    answers = {(answer.text, answer.tokens): record.fullest(answer) for answer in record.explanations}
+    return _sheet(name, record, view) | {
+        "prose": prose_frame(prose(record, leader)),
+        "isSingle": is_single(record),
+        "rankings": rankings,
+        "lists": text_list(record, last),
+        "sentences": [step_sentence(record, position) for position in range(last + 1)],
+        "depths": [0, *(step.depth for step in record.steps)],
+        "position": record.position or last,
+        "answers": [visible(str(answer)) for answer in answers.values()],
+    }
+
+
+def _comparison(record: Record, rival: Rival, sentence: str) -> dict[str, Any]:
+    sheet = _sheet(f"A: {rival.labels[0]}, against B: {rival.labels[1]}", record, View(rival=rival))
+    tables = (f"<h2>{side}</h2>{settings_table(each)}" for side, each in (("A", record), ("B", rival.record)))
+    return sheet | {"lists": both_results(record, rival.record), "sentences": [sentence], "settings": "".join(tables)}
+
+
+def _sheet(name: str, record: Record, view: View) -> dict[str, Any]:
+    """The tree as it opens and, if that folds anything, with all unfolded."""
+    scenes = [layout(record, view)]
+    if any(node.fold for node in scenes[0].nodes.values()):
+        scenes.append(layout(record, replace(view, rows=None, texts=None)))
+    at = scenes[0].leader
+    return {
+        "name": name,
+        "prompt": visible(record.prompt.text),
+        "settings": settings_table(record),
+        "scenes": [tree_frame(scene) for scene in scenes],
+        "tips": tooltips(record, view, scenes[-1]),
+        "look": {"x": scenes[0].columns[scenes[0].focus or at.depth], "y": at.y, "centre": bool(scenes[0].focus)},
+    }

@@ -1,51 +1,50 @@
-"""Sizes, colours and escaping. Fills are translucent, so that one palette serves light and dark themes."""
+"""Sizes and colours. The colours are mid-tones, so that one palette serves light and dark themes."""
 
 from dataclasses import dataclass
 
-from beamviz.analysis.narrate import FATE_WORDS
-from beamviz.record.entries import Fate
+FONT_PX = 11
+SMALL_PX = 9  # of badges and counts
+ROW_PX = 20
+GAP_PX = 15  # between columns, where edges bend
+BAR_PX = 16  # of a probability of one
+BEND_PX = 8  # ahead of a column
+CELL = 0.603  # the width of a monospace character, in font sizes
 
-COLUMN_PX = 122
-TIGHT_COLUMN_PX = 106  # where the figure is narrow
-ROW_PX = 28
-MOST_ROWS = 16
-HALF_WIDTH = 0.41  # of a box, in columns
-HALF_HEIGHT = 0.39  # in rows
-CHARACTER_PX = 6.65  # of the 11 px monospace in boxes
-
-GREY, BLUE, ORANGE, RED, GREEN, PINK = "140,145,155", "52,125,230", "232,113,10", "225,60,60", "30,160,90", "214,60,170"
-_GROUP_COLOURS = (BLUE, "150,95,225", "20,165,175", "175,150,20")
-INK = "#24292f"
-MONO = "Menlo, Consolas, 'DejaVu Sans Mono', monospace"
-SANS = "system-ui, 'Segoe UI', Helvetica, Arial, sans-serif"
+GREY, BLUE, ORANGE, RED, GREEN, PINK = "135,141,153", "52,125,230", "222,96,12", "225,60,60", "30,160,90", "214,60,170"
+PURPLE, TEAL = "150,95,225", "20,165,175"
+INK = "36,41,47"  # a page replaces it with its own text colour
+MONO = "Menlo, Consolas, 'DejaVu Sans Mono', 'Liberation Mono', monospace"
+SANS = "system-ui, 'Segoe UI', Helvetica, Arial, 'Liberation Sans', sans-serif"
+_GROUP_COLOURS = (BLUE, TEAL, GREEN, "175,150,20")
 _ENTITIES = {ord(char): f"&#{ord(char)};" for char in "&<>$%"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Look:
-    """How a kind of box is drawn. Its outline or its glyph tells it from every other without colour."""
+    """How a kind of node is drawn: its edge, and its label's ink. Of two edges, the wider lies on top."""
 
     name: str
     colour: str
-    fill: float
     width: float
     dash: str = "solid"
-    glyph: str = ""
-    faint: bool = False
+    ink: str = INK
+    opacity: float = 1
+    bold: bool = False
 
 
-LOOKS = {
-    Fate.KEPT: Look(FATE_WORDS[Fate.KEPT], BLUE, 0.18, 1.4),
-    Fate.PRUNED: Look(FATE_WORDS[Fate.PRUNED], GREY, 0.05, 1, "dot", faint=True),
-    Fate.FINISHED: Look(FATE_WORDS[Fate.FINISHED], GREEN, 0.22, 2, glyph="✓"),
-    Fate.EOS_RANKED_LOW: Look(FATE_WORDS[Fate.EOS_RANKED_LOW], GREEN, 0.04, 1, "dot", "▽", faint=True),
-    Fate.EVICTED: Look(FATE_WORDS[Fate.EVICTED], "170,120,70", 0.14, 1.2, "dashdot", "✕", faint=True),
-    Fate.CUT_OFF: Look(FATE_WORDS[Fate.CUT_OFF], "20,165,175", 0.2, 2, glyph="✂"),
-    Fate.BANNED: Look(FATE_WORDS[Fate.BANNED], RED, 0.08, 1, glyph="⊘"),
-}
-PROMPT = Look("prompt", GREY, 0.2, 1)
-WANTED = Look("wanted text", PINK, 0.08, 1.6, "dash")
-BOTH = Look("both", GREY, 0.2, 1.2)
+KEPT = Look("kept", BLUE, 1.7)
+DEAD = Look("kept, then died", GREY, 1, opacity=0.62)
+PRUNED = Look("pruned", GREY, 0.9, "dot", opacity=0.62)
+BANNED = Look("banned", RED, 0.9, "dot", ink=RED)
+WANTED = Look("wanted text", PINK, 1.3, "dash", ink=PINK)
+FORCED = Look("forced", PURPLE, 1.3)
+SELECTED = Look("selected", BLUE, 1.3)
+CUT = Look("cut line", RED, 1.2, "dot")
+
+
+def leading(name: str) -> Look:
+    """The one accent."""
+    return Look(name, ORANGE, 2.2, bold=True)
 
 
 def group_name(group: int) -> str:
@@ -54,8 +53,8 @@ def group_name(group: int) -> str:
 
 
 def group_look(group: int) -> Look:
-    """The look of a group's kept beams."""
-    return Look(f"kept, group {group_name(group)}", _GROUP_COLOURS[group % len(_GROUP_COLOURS)], 0.18, 1.4)
+    """The look of a group's beams."""
+    return Look(f"kept, group {group_name(group)}", _GROUP_COLOURS[group % len(_GROUP_COLOURS)], KEPT.width)
 
 
 def rgba(colour: str, alpha: float = 1) -> str:
@@ -64,5 +63,5 @@ def rgba(colour: str, alpha: float = 1) -> str:
 
 
 def escape(text: str) -> str:
-    """Text that Plotly shows as it is; `html.escape` would not do, as Plotly prints ``&quot;``."""
+    """Text that Plotly and SVG show as it is; `html.escape` would not do, as Plotly prints ``&quot;``."""
     return text.translate(_ENTITIES)
