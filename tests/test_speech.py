@@ -97,7 +97,7 @@ def test_a_window_of_long_audio_forks_saves_and_plays(whisper, tmp_path):
     assert search.seek(0).fork(force=" So").run().results[0].text.startswith(" So")
     search.save(tmp_path / "saved")
     assert beamviz.load(tmp_path / "saved", model).verify()
-    assert bytes(beamviz.explore(beamviz.load(tmp_path / "saved"))._form.top.children[0].value).startswith(b"RIFF")
+    assert bytes(beamviz.explore(beamviz.load(tmp_path / "saved"))._form.top.children[1].value).startswith(b"RIFF")
     with pytest.raises(ValueError, match="give audio="):
         Search(model, "text", processor)
     with pytest.raises(ValueError, match="samples at any temperature"):

@@ -1,6 +1,7 @@
-const CONFIG = { displayModeBar: false, doubleClick: false, showTips: false };
-const KEYS = { ArrowRight: "step", ArrowLeft: "back", " ": "play" };
-const IDLE_MS = 700;
+// The widget's end of the viewer: frames come from Python, and clicks and keys go back.
+
+const KEYS = { ArrowRight: "step", ArrowLeft: "back", " ": "play", Escape: "deselect" };
+const IDLE_MS = 200;
 
 // plotly.js comes from the kernel's own plotly package, once for all widgets on the page.
 const shared = (globalThis.beamvizShared ??= { asked: 0 });
@@ -13,22 +14,25 @@ function receive(model, message, buffers) {
     shared.loaded = true;
     shared.resolve(module.exports);
   } else if (message.type === "download") {
-    download(model, message.name, buffers?.[0]);
+    const href = URL.createObjectURL(new Blob([buffers[0]]));
+    setTimeout(() => URL.revokeObjectURL(href), 60000);
+    Object.assign(document.createElement("a"), { download: message.name, href }).click();
+  } else if (message.type === "still") {
+    rewriteStill(model, message.html);
   }
 }
 
-async function download(model, name, bytes) {
-  const link = document.createElement("a");
-  link.download = name;
-  if (bytes) {
-    link.href = URL.createObjectURL(new Blob([bytes]));
-    setTimeout(() => URL.revokeObjectURL(link.href), 60000);
-  } else {
-    const { data, layout } = JSON.parse(model.get("frame"));
-    const options = { format: "png", width: layout.width, height: layout.height, scale: 2 };
-    link.href = await (await shared.plotly).toImage({ data, layout: { ...layout, paper_bgcolor: "white" } }, options);
+// A reloaded page has forgotten which output a display id names, so where the notebook can be reached it is edited here.
+function rewriteStill(model, html) {
+  for (const { outputs } of model.widget_manager?.context?.model?.cells ?? []) {
+    for (let i = 0; i < (outputs?.length ?? 0); i += 1) {
+      const old = [outputs.get(i).data["text/html"] ?? ""].flat().join("");
+      if (old !== html && old.includes(`beamviz-still ${model.get("still")}`)) {
+        const output = outputs.get(i).toJSON();
+        outputs.set(i, { ...output, data: { ...output.data, "text/html": html } });
+      }
+    }
   }
-  link.click();
 }
 
 function askForPlotly(model) {
@@ -51,7 +55,7 @@ function listenToKeys(model, root) {
       target.dispatchEvent(new Event("change", { bubbles: true }));
       target.closest(".bv-row")?.querySelector("button")?.click();
     }
-    const takesKeys = target.closest("input, textarea, select, audio, summary, [role=tab]");
+    const takesKeys = target.closest("input, textarea, select, audio, summary");
     const slides = event.key !== " " && target.closest("[role=slider]");
     if (takesKeys || slides || !KEYS[event.key] || isChord || event.altKey || event.shiftKey) return;
     if (event.key === " " && target.closest("button")) return;
@@ -63,7 +67,7 @@ function listenToKeys(model, root) {
   };
   // After a mouse click the keys belong to the widget, not to the button that was clicked.
   const onClick = (event) => {
-    if (event.detail && event.target.closest?.("button, .bv-plot")) root.focus({ preventScroll: true });
+    if (event.detail && event.target.closest?.("button, .bv-viewer")) root.focus({ preventScroll: true });
   };
   // The second click of a double click would repeat an action, or hit whatever has taken the button's place.
   let pressed;
@@ -79,59 +83,31 @@ function listenToKeys(model, root) {
   return () => listeners.abort();
 }
 
-// Plotly's own click event reports the last point hovered, which after a quick move is the wrong one.
-function targetAt({ data, layout }, x, y) {
-  const { width, height, margin } = layout;
-  const share = (value, [low, high]) => (value - low) / (high - low);
-  let best = { distance: layout.hoverdistance, target: "" };
-  for (const trace of data.filter(({ customdata }) => customdata)) {
-    const [xaxis, yaxis] = ["xaxis", "yaxis"].map((axis) => layout[axis + (trace[axis]?.slice(1) ?? "")]);
-    const [bottom, top] = yaxis.domain.map((at) => height - margin.b - at * (height - margin.t - margin.b));
-    if (y < top || y > bottom) continue;
-    trace.customdata.forEach((target, i) => {
-      const dx = margin.l + share(trace.x[i], xaxis.range) * (width - margin.l - margin.r) - x;
-      const distance = Math.hypot(dx, bottom + share(trace.y[i], yaxis.range) * (top - bottom) - y);
-      if (distance < best.distance) best = { distance, target };
-    });
-  }
-  return best.target;
-}
-
-function listenToPlot(model, plot) {
-  plot.addEventListener("pointerdown", (down) => {
-    const onUp = (up) => {
-      if (down.button || Math.hypot(up.clientX - down.clientX, up.clientY - down.clientY) > 5) return;
-      const { left, top } = plot.getBoundingClientRect();
-      model.send({ type: "click", target: targetAt(plot, up.clientX - left, up.clientY - top) });
-    };
-    document.addEventListener("pointerup", onUp, { once: true });
-  });
-  plot.on("plotly_relayout", () => {
-    const { xaxis, yaxis } = plot.layout;
-    model.send({ type: "pan", first: Math.round(xaxis.range[0] + 0.5), row: Math.round(yaxis.range[1] + 0.6) });
-  });
-}
-
 function render({ model, el }) {
-  const plot = el.appendChild(document.createElement("div"));
-  plot.className = "bv-plot";
-  let painting, listening, closed, root, stopKeys, timer, reportedWidth;
+  // The still picture is for readers without a kernel, so it is hidden for as long as this view lives.
+  element(el, "style", "", `.${model.get("still")} { display: none; }`);
+  const host = element(el, "div", "bv-plot");
+  let viewer, painting, closed, root, stopKeys, timer, looks;
+  const showTips = () => viewer?.setTips(JSON.parse(model.get("tips")));
 
   // Frames that arrive during a paint are skipped, all but the latest.
   async function paint() {
-    if (painting || !model.get("frame")) return;
+    if (painting || !model.get("frame") || !root) return;
     painting = true;
     try {
       const Plotly = await shared.plotly;
+      if (!viewer) {
+        viewer = new Viewer(host, Plotly, (target) => model.send({ type: "click", target }));
+        showTips();
+      }
       for (let text; !closed && text !== model.get("frame"); ) {
         text = model.get("frame");
-        const { number, dwell, data, layout } = JSON.parse(text);
-        await Plotly.react(plot, data, layout, CONFIG);
-        if (!listening) listenToPlot(model, plot);
-        listening = true;
+        const { number, dwell, look, ...frame } = JSON.parse(text);
+        await viewer.show(frame, look.count === looks ? undefined : look);
+        looks = look.count;
         await new Promise(requestAnimationFrame);
-        plot.dataset.frame = number;
-        if (root) root.dataset.waiting = "false";
+        host.dataset.frame = number;
+        root.dataset.waiting = "false";
         clearTimeout(timer);
         timer = setTimeout(() => {
           model.send({ type: "painted", number });
@@ -143,19 +119,18 @@ function render({ model, el }) {
     }
   }
 
+  // The view can be sent to the winner only once it has a size.
   const observer = new ResizeObserver(() => {
-    const width = Math.floor(el.clientWidth);
-    if (!width) return;
-    root ??= el.closest(".beamviz");
-    if (root) stopKeys ??= listenToKeys(model, root);
-    if (width !== reportedWidth) model.send({ type: "width", width });
-    reportedWidth = width;
+    if (root || !el.clientWidth) return;
+    root = el.closest(".beamviz") ?? el;
+    stopKeys = listenToKeys(model, root);
+    paint();
   });
   observer.observe(el);
   model.on("change:frame", paint);
+  model.on("change:tips", showTips);
   askForPlotly(model);
   const retry = setInterval(() => (shared.loaded ? clearInterval(retry) : askForPlotly(model)), 5000);
-  paint();
   return () => {
     closed = true;
     clearTimeout(timer);
@@ -163,7 +138,8 @@ function render({ model, el }) {
     observer.disconnect();
     stopKeys?.();
     model.off("change:frame", paint);
-    shared.plotly.then((Plotly) => Plotly.purge(plot));
+    model.off("change:tips", showTips);
+    viewer?.plots.close();
   };
 }
 

@@ -1,6 +1,7 @@
-"""The thin browser end: it paints the figure that Python built, and reports what the viewer does."""
+"""The thin browser end: it paints the frames that Python built, and reports what the viewer does."""
 
 import json
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,32 +10,39 @@ import anywidget
 import traitlets
 from plotly.offline import get_plotlyjs
 
+from beamviz.figures.page import viewer_files
+
 _HERE = Path(__file__).parent
 
 
 class Canvas(anywidget.AnyWidget):
-    """Its one piece of state is the latest frame, which is all that a reloaded page needs."""
+    """Its state is the latest frame and its tooltips, which is all that a reloaded page needs."""
 
-    _esm = (_HERE / "canvas.js").read_text("utf-8")
-    _css = (_HERE / "widget.css").read_text("utf-8") + (_HERE.parent / "figures" / "listing.css").read_text("utf-8")
+    _esm = viewer_files("js") + (_HERE / "canvas.js").read_text("utf-8")
+    _css = viewer_files("css") + (_HERE / "widget.css").read_text("utf-8")
     frame = traitlets.Unicode("").tag(sync=True)
+    tips = traitlets.Unicode("{}").tag(sync=True)
+    still = traitlets.Unicode().tag(sync=True)  # the CSS class of this widget's still picture
 
     def __init__(self, on_event: Callable[[dict[str, Any]], None]) -> None:
-        super().__init__()
+        super().__init__(still=f"beamviz-still-{secrets.token_hex(6)}")
         self.number = 0
         self._on_event = on_event
         self.on_msg(self._receive)
 
-    def show(self, figure: dict[str, Any], dwell: int = 0) -> None:
+    def show(self, frame: dict[str, Any], dwell: int = 0) -> None:
         """Send a frame. The browser reports it painted no sooner than `dwell` milliseconds later."""
         self.number += 1
-        self.frame = json.dumps(
-            {"number": self.number, "dwell": dwell} | figure, separators=(",", ":"), allow_nan=False
-        )
+        whole = {"number": self.number, "dwell": dwell} | frame
+        self.frame = json.dumps(whole, separators=(",", ":"), allow_nan=False, check_circular=False)
 
-    def download(self, name: str, data: bytes | None = None) -> None:
-        """Have the browser save a file or, without `data`, a picture of the figure."""
-        self.send({"type": "download", "name": name}, None if data is None else [data])
+    def show_tips(self, tips: dict[str, str]) -> None:
+        """Send the tooltips, by click target."""
+        self.tips = json.dumps(tips)
+
+    def download(self, name: str, data: bytes) -> None:
+        """Have the browser save a file."""
+        self.send({"type": "download", "name": name}, [data])
 
     def _receive(self, _: Any, event: dict[str, Any], __: Any) -> None:
         if event.get("type") == "plotly":  # asked for once per page, and never part of a saved widget state

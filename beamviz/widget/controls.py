@@ -5,8 +5,6 @@ from typing import Any, TypeVar
 
 import ipywidgets as w
 
-from beamviz.analysis.narrate import close_calls
-from beamviz.figures.frame import Window
 from beamviz.record.vocabulary import quote
 from beamviz.widget.desk import Desk
 
@@ -71,39 +69,41 @@ def set_range(slider: w.IntSlider, value: int, highest: int) -> None:
     slider.max, slider.disabled = max(1, highest), not highest
 
 
+def switch(*options: str) -> w.ToggleButtons:
+    """A choice of one among a few. It stands in for tabs, which Colab does not draw."""
+    return styled(w.ToggleButtons(options=options), "bv-switch")
+
+
 class Transport:
-    """The buttons and slider that move the cursor, and those that move the window."""
+    """The buttons and the slider that move the cursor, and the choice between tree and text."""
 
     def __init__(self, desk: Desk, act: Act) -> None:
         self._desk = desk
-        self.actions = {"step": desk.step, "back": lambda: desk.seek(desk.record.position - 1), "play": desk.toggle}
+        self.actions = {
+            "step": desk.step,
+            "back": lambda: desk.seek(desk.record.position - 1),
+            "play": desk.toggle,
+            "deselect": lambda: desk.select(None),
+        }
         self.reset = button("Reset", act, lambda: desk.seek(0), "Go to step 0; the steps stay on record")
         self.back = styled(button("Back", act, self.actions["back"], "One step back (←)"), "bv-repeats")
         self.step = styled(button("Step", act, desk.step, "One step on (→)", button_style="primary"), "bv-repeats")
         self.play = styled(button("Play", act, desk.toggle, "Play or pause (space)"), "bv-play")
         self.run = button("Run to end", act, lambda: desk.start("run"))
         self.slider = on_change(styled(w.IntSlider(description="step"), "bv-grow"), act, desk.seek)
-        self.widget = row(self.reset, self.back, self.step, self.play, self.run, self.slider)
-
-        self.columns = styled(w.IntSlider(description="first column"), "bv-grow")
-        self.rows = styled(w.IntSlider(description="first row"), "bv-grow")
-        on_change(self.columns, act, lambda value: setattr(desk.view, "first", value))
-        on_change(self.rows, act, lambda value: setattr(desk.view, "first_row", value))
-        self.close_call = button("Next close call", act, desk.next_close_call, "Go to the next of the narrowest cuts")
+        self.close_call = button("Next close call", act, desk.next_close_call, "Look at the next of the narrowest cuts")
         self.close_call.add_class("bv-repeats")
-        self.fold = on_change(w.Checkbox(True, description="fold shared text", indent=False), act, lambda _: None)
-        self.scrollers = row(self.columns, self.rows, self.close_call, self.fold)
+        self.form = on_change(switch("Tree", "Text"), act, lambda name: desk.read_as_text(name == "Text"))
+        self.widget = row(
+            self.reset, self.back, self.step, self.play, self.run, self.slider, self.close_call, self.form
+        )
 
-    def update(self, window: Window, foldable: bool) -> None:
+    def update(self) -> None:
         """Bring the controls into line with the desk."""
         desk, record = self._desk, self._desk.record
         self.reset.disabled = self.back.disabled = not record.position
         self.step.disabled = self.run.disabled = desk.search.done
         self.play.description = "Pause" if desk.mode else "Play"
+        self.close_call.disabled = all(step.margin is None for step in record.steps)
+        self.form.value = "Text" if desk.as_text else "Tree"
         set_range(self.slider, record.position, len(record.steps))
-        set_range(self.columns, window.first, window.last_first)
-        set_range(self.rows, window.first_row, window.last_first_row)
-        set_shown(self.columns, window.last_first)
-        set_shown(self.rows, window.last_first_row)
-        set_shown(self.close_call, len(record.steps) >= window.columns and close_calls(record))
-        set_shown(self.fold, foldable)

@@ -5,8 +5,9 @@ from typing import Any
 
 from beamviz.analysis.narrate import close_calls
 from beamviz.api import Comparison, Search, compare
-from beamviz.figures import figure, overlay
-from beamviz.figures.frame import Window, columns_for
+from beamviz.figures.ledger import Item, ledger_of
+from beamviz.figures.prose import is_single
+from beamviz.figures.scene import Rival, View
 from beamviz.record.entries import Fate
 from beamviz.record.explanation import Explanation
 from beamviz.record.step import NextToken
@@ -15,32 +16,52 @@ _RUN_SLICE = 0.4  # seconds of stepping between frames, so that Pause is heard d
 
 
 class Desk:
-    """The search on show, and the view."""
+    """The search on show, and the view.
+
+    Attributes
+    ----------
+    mode
+        ``play`` or ``run`` while the search moves by itself.
+    selected, following
+        The node whose details are on show, and the likeliest tokens after it.
+    reading
+        The end of the text that the viewer picked for the text view.
+    looks, looking_at
+        How often the view has been sent somewhere, and to which node. In between, it stays where it was scrolled to.
+    """
 
     def __init__(self, search: Search) -> None:
-        self.view = figure.View(width=760)
+        self.looks, self._prefers_text = 0, dict[bool, bool]()
         self.show(search)
 
     def show(self, search: Search) -> None:
         """Switch to a search."""
-        self.search, self.record = search, search._record
-        self.view = figure.View(self.view.width)
-        self.mode: str | None = None  # "play" or "run" while the search moves by itself
+        self.search, self.record, self.view = search, search.record, View()
+        self.mode: str | None = None
+        self.selected: Item | None = None
+        self.reading: Item | None = None
         self.following: list[NextToken] | None = None
         self.comparison: Comparison | None = None
+        self.as_text = self._prefers_text.get(is_single(self.record), is_single(self.record))
+        self.follow()
         if search.explanations:
             self.show_answer(search.explanations[-1])
 
-    def figure(self) -> tuple[dict[str, Any], Window]:
-        """What the canvas should show."""
-        if self.comparison is None:
-            return figure.build(self.record, self.view)
-        records, parting = self.comparison._records, self.comparison._parting
-        return overlay.build(records, parting, self.view.first, self.view.first_row, self.view.width)
-
     def follow(self) -> None:
-        """Let the window follow the cursor again."""
-        self.view.first = self.view.first_row = self.comparison = None
+        """Let the view follow the cursor again."""
+        self.view.rival = self.comparison = self.reading = None
+        self.look_at(None)
+
+    def look_at(self, step: int | None, key: int | None = None) -> None:
+        """Put a step in focus, and send the view to a node or else to that step."""
+        self.view.focus, self.looking_at = step, key
+        self.looks += 1
+
+    def read_as_text(self, as_text: bool) -> None:
+        """Switch between the text and the tree, for this search and for others of its kind."""
+        self.as_text = self._prefers_text[is_single(self.record)] = as_text
+        self.view.rival = self.comparison = None
+        self.look_at(self.view.focus, self.view.selected)
 
     def seek(self, position: int) -> None:
         """Stop, and move the cursor."""
@@ -77,39 +98,65 @@ class Desk:
         else:
             self.mode = None
 
-    def jump(self, number: int) -> None:
-        """Bring a step to the middle of the window, moving the cursor on if it lies ahead."""
-        self.seek(max(self.record.position, number))
-        self.view.first = number - columns_for(self.view.width) // 2
-
     def next_close_call(self) -> None:
-        """Move the cursor to the next narrow cut, wrapping round."""
-        calls = close_calls(self.record)
-        self.seek(next((number for number in calls if number > self.record.position), calls[0]))
+        """Look at the next narrow cut, wrapping round. The cursor moves only if that lies ahead of it."""
+        if calls := close_calls(self.record):
+            after = self.view.focus or self.record.position
+            number = next((number for number in calls if number > after), calls[0])
+            self.seek(max(self.record.position, number))
+            self.look_at(number)
 
     def select(self, key: int | None) -> None:
-        """Select a node, or let go of the one that is selected."""
-        self.view.selected, self.following = None if key == self.view.selected else key, None
-        if (key := self.view.selected) is None:
+        """Show a node's details and its step, or let go of the node that is selected."""
+        item = None if key is None or self.comparison else ledger_of(self.record).items.get(key)
+        item = None if item is self.selected else item
+        self.mode, self.selected, self.following = None, item, None
+        self.view.selected = key if item is not None or self.comparison else None
+        if item is None:
             return
-        found = self.record.entry(key, int(self.record.tree[key]["depth"]))
-        ended = found is not None and found[1]["end"] and found[1]["fate"] != Fate.KEPT
-        if not ended:
-            has_model = self.search._engine.has_model
-            self.following = self.search.next_tokens(key) if has_model else self.record.next_tokens(key)
+        if item.step <= self.record.position:
+            self.look_at(item.step or None, key)
+        if self.as_text:
+            return
+        if item.parent is not None and item not in self.text_end().lineage():
+            self.reading = item.longest_line(self.record.position)
+        if not item.end or item.fate == Fate.KEPT:
+            next_tokens = self.record.next_tokens if self.search.max_steps is None else self.search.next_tokens
+            self.following = next_tokens(item.key)
+
+    def text_end(self) -> Item:
+        """The last token of the text in the text view."""
+        return self.reading or ledger_of(self.record).items[self.record.leader(self.record.position)]
+
+    def pick_text(self, key: int) -> None:
+        """Pick a result out in the tree, and read it in the text view."""
+        self.selected = self.following = None
+        self.view.selected = None if key == self.view.selected else key
+        self.reading = None if self.view.selected is None else ledger_of(self.record).items.get(key)
+        self.look_at(self.view.focus, key)
+
+    def toggle_fold(self, key: int) -> None:
+        """Open or close the branches that leave a node."""
+        self.view.opened ^= {key}
 
     def ask(self, text: str, **options: Any) -> None:
         """Ask why not, and look at where the text fell."""
         answer = self.search.why_not(text, **options)
         self.seek(len(self.record.steps))
-        self.view.selected = None
+        self.select(None)
         self.show_answer(answer)
 
     def show_answer(self, answer: Explanation) -> None:
         """Draw a wanted text and look at where it fell. A width that an earlier asking found stays on show."""
-        self.view.wanted = self.record.fullest(answer)
-        if 0 < (step := answer.step or len(answer.tokens)) <= self.record.position or self.search.done:
-            self.view.first = step - columns_for(self.view.width) // 2
+        self.view.wanted, self.as_text = self.record.fullest(answer), False
+        depth = min(answer.step or len(answer.tokens), len(answer.tokens))
+        if depth and (depth <= self.record.position or self.search.done):
+            key = self.search.nodes.spell(self.record.root, answer.tokens[:depth])[-1]
+            self.look_at(View.of(self.record).focus, key)
+
+    def clear_answer(self) -> None:
+        """Stop drawing the wanted text."""
+        self.view.wanted = self.view.focus = None
 
     def fork(self, at: int | None = None, **request: Any) -> None:
         """Fork at a step, by default the cursor's, and show the fork once it has written whatever it was made to."""
@@ -124,22 +171,36 @@ class Desk:
 
     def force(self, text: str) -> None:
         """Go on with a text from the selected node, else from the best beam, or at the end from the start."""
-        self.fork(0 if self.search.done else None, force=text, node=self.view.selected)
+        node = None if self.selected is None else self.selected.key
+        self.fork(0 if self.search.done else None, force=text, node=node)
 
     def continue_selected(self) -> None:
         """Fork from the selected node."""
-        if self.view.selected is not None:  # a second click finds it gone
-            self.fork(node=self.view.selected)
+        if self.selected is not None:  # a second click finds it gone
+            self.fork(node=self.selected.key)
+            self._write_on()
+
+    def go_on(self, key: int, token: int) -> None:
+        """Fork from a node with one more token."""
+        self.fork(0, node=key, force=[token])
+        self._write_on()
 
     def ban_selected(self) -> None:
         """Fork from just before the selected node, with its token banned."""
-        if self.view.selected is not None:
-            tokens = self.search.nodes.tokens(self.view.selected)
-            self.fork(len(tokens) - 1, ban=tokens[-1])
+        if self.selected is not None:
+            self.fork(self.selected.depth - 1, ban=self.selected.token)
             self.step()
+            self._write_on()
+
+    def _write_on(self) -> None:
+        """A reader of the text wants to see how a fork ends."""
+        if self.as_text and not self.search.done:
+            self.start("run")
 
     def compare_with(self, other: Search | None) -> None:
         """Overlay another search, or go back to this one alone."""
-        self.mode = None
+        self.select(None)
         self.follow()
-        self.comparison = None if other is None else compare(self.search, other)
+        if other is not None:
+            self.comparison, self.as_text = compare(self.search, other), False
+            self.view.rival = Rival(other.record, self.comparison.labels, self.comparison.step)

@@ -3,20 +3,21 @@
 import functools
 import threading
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as w
 from IPython.display import display
 
+from beamviz.analysis.narrate import step_sentence
 from beamviz.api import NoticeWarning, Runs, Search
 from beamviz.widget import panels
 from beamviz.widget.canvas import Canvas
-from beamviz.widget.controls import Transport, styled
+from beamviz.widget.controls import Transport, on_change, set_shown, styled, switch
 from beamviz.widget.desk import Desk
 from beamviz.widget.form import Form
 from beamviz.widget.picker import Picker
+from beamviz.widget.sight import Sight
 from beamviz.widget.still import Still
 from beamviz.widget.tools import ForkTool, ShareTool, WhyNotTool
 
@@ -34,35 +35,33 @@ class Explorer(w.VBox):
         super().__init__()
         self._lock, self._acting = threading.RLock(), False
         self._desk = desk = Desk(search)
-        self._canvas, self._still = Canvas(self._on_event), Still()
+        self._canvas = Canvas(self._on_event)
+        self._still = Still(self._canvas)
         below = functools.partial(self._act, below=True)
         self._transport, self._form = Transport(desk, self._act), Form(desk, self._act, below)
         self._fork = ForkTool(desk, self._act, below, self._say)
         self._tools: dict[str, WhyNotTool | ForkTool | Form | ShareTool] = {
-            "Why not?": WhyNotTool(desk, below, self._say, self._form.apply_edits),
+            "Ask": WhyNotTool(desk, below, self._say, self._form.apply_edits),
             "Fork": self._fork,
             "Settings": self._form,
             "Share": ShareTool(desk, below, self._canvas),
         }
-        self._header, self._sentence, self._error, self._trunk, self._selected, self._lists = (
-            w.HTML() for _ in range(6)
-        )
-        self._status = w.HTML()  # progress and errors of the tabs, beside them
-        stage = styled(w.VBox([self._canvas, self._transport.scrollers]), "bv-stage")
-        side = styled(w.Box([w.VBox([self._selected, self._fork.on_node, self._lists])]), "bv-side")
+        self._header, self._sentence, self._error = w.HTML(), w.HTML(), w.HTML()
+        self._status = w.HTML()  # progress and errors of the tools, beside them
+        self._tabs = on_change(styled(switch(*self._tools), "bv-tabs"), below, lambda _: None)
         self._pickers = [] if runs is None else [Picker(desk, runs, self._act, self._say)]
         self.children = (
             *(picker.widget for picker in self._pickers),
-            self._header,
             self._form.top,
             self._transport.widget,
             self._fork.switcher,
+            self._header,
             self._error,
             self._sentence,
-            self._trunk,
-            styled(w.HBox([stage, side]), "bv-main"),
+            self._canvas,
+            self._tabs,
             self._status,
-            w.Tab([tool.widget for tool in self._tools.values()], titles=tuple(self._tools)),
+            *(tool.widget for tool in self._tools.values()),
         )
         self.add_class("beamviz")
         self._answered = 0  # the last frame whose painting has been acted on; each view of the widget reports it
@@ -79,7 +78,7 @@ class Explorer(w.VBox):
 
     def _ipython_display_(self) -> None:
         display(self._repr_mimebundle_() | {"text/plain": repr(self)}, raw=True)
-        self._still.display(self._figure, panels.caption(self._desk.record))
+        self._still.display(self._sight)
 
     def _act(self, action: Callable[[], Any], *, quiet: bool = False, below: bool = False) -> None:
         """Run an action and redraw. A `quiet` one is not the viewer's doing, and leaves an error on show."""
@@ -89,7 +88,7 @@ class Explorer(w.VBox):
             self._acting = True
             try:
                 problem = self._attempt(action)
-                with self.search._engine.lock:
+                with self.search.lock:
                     problem = self._attempt(self._redraw) or problem
                 if problem or not quiet:
                     shown = panels.block("bv-error", problem)
@@ -114,29 +113,17 @@ class Explorer(w.VBox):
 
     def _redraw(self) -> None:
         desk, record = self._desk, self._desk.record
-        watcher = weakref.WeakMethod(self._on_search_moved)
-        if watcher not in desk.search._watchers:
-            desk.search._watchers.append(watcher)
+        desk.search.watch(self._on_search_moved)
         self._explanations = len(record.explanations)
-        self._figure, window = desk.figure()
-        self._canvas.show(self._figure, _PLAY_DWELL_MS * (desk.mode == "play"))
+        self._sight = Sight(desk)
+        self._canvas.show(self._sight.frame, _PLAY_DWELL_MS if desk.mode == "play" else 0)
         self._header.value = panels.header(record)
-        trunk, lists, foldable = panels.texts(record, self._transport.fold.value)
-        sentence, selected = panels.sentence(record), ""
-        if desk.comparison is not None:
-            trunk, lists = "", panels.comparison_texts(desk.comparison._records, desk.comparison)
-            sentence = panels.block("bv-sentence", str(desk.comparison))
-        elif desk.view.selected is not None:
-            selected = panels.selection(record, desk.view.selected, desk.following)
-        self._sentence.value, self._trunk.value, self._lists.value, self._selected.value = (
-            sentence,
-            trunk,
-            lists,
-            selected,
-        )
-        self._transport.update(window, foldable)
-        for part in (*self._tools.values(), *self._pickers):
+        sentence = step_sentence(record, record.position) if desk.comparison is None else str(desk.comparison)
+        self._sentence.value = panels.block("bv-sentence", sentence)
+        for part in (self._transport, *self._tools.values(), *self._pickers):
             part.update()
+        for name, tool in self._tools.items():
+            set_shown(tool.widget, name == self._tabs.value)
 
     def _on_search_moved(self, search: Search) -> None:
         def catch_up() -> None:
@@ -147,22 +134,33 @@ class Explorer(w.VBox):
         with self._lock:
             if search is self.search and not self._acting:
                 self._act(catch_up)
-                self._still.update(self._figure, panels.caption(self._desk.record))
+                self._still.update(self._sight)
 
     def _on_event(self, event: dict[str, Any]) -> None:
-        desk, view, kind = self._desk, self._desk.view, event.get("type")
+        desk, kind = self._desk, event.get("type")
         current = event.get("number") == self._canvas.number
         if kind == "painted" and current and desk.mode and self._answered < event["number"]:
             self._answered = event["number"]
             self._act(desk.advance)
-        elif kind == "idle" and current:
-            self._still.update(self._figure, panels.caption(self._desk.record))
+        elif kind == "idle" and current:  # what can wait does not hold up a step
+            with self._lock, self.search.lock:
+                self._canvas.show_tips(self._sight.tips())
+                self._still.update(self._sight)
         elif kind == "key":
             self._act(self._transport.actions[event["action"]])
-        elif kind == "width" and event["width"] != view.width:
-            self._act(lambda: setattr(view, "width", max(200, int(event["width"]))), quiet=True)
-        elif kind == "pan":
-            self._act(lambda: vars(view).update(first=int(event["first"]), first_row=int(event["row"])), quiet=True)
-        elif kind == "click" and event["target"]:
-            what, number = event["target"].split(":")
-            self._act(lambda: (desk.select if what == "node" else desk.jump)(int(number)))
+        elif kind == "click":
+            what, *numbers = event["target"].split(":")
+            self._act(lambda: self._clicks()[what](*map(int, numbers)))
+
+    def _clicks(self) -> dict[str, Callable[..., None]]:
+        desk = self._desk
+        return {
+            "node": desk.select,
+            "text": desk.pick_text,
+            "step": desk.look_at,
+            "fold": desk.toggle_fold,
+            "from": desk.go_on,
+            "continue": desk.continue_selected,
+            "ban": desk.ban_selected,
+            "deselect": self._transport.actions["deselect"],
+        }

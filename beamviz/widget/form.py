@@ -7,6 +7,7 @@ import ipywidgets as w
 from beamviz.figures.listing import settings_table
 from beamviz.record.record import Record
 from beamviz.record.settings import STRATEGIES
+from beamviz.widget import panels
 from beamviz.widget.controls import Act, button, number_field, read_number, row, styled, text_field
 from beamviz.widget.desk import Desk
 
@@ -43,7 +44,9 @@ class Form:
         fields["seed"].add_class("bv-long")
         self._table = w.HTML()
         restart = "Start over with these; the present search stays as a branch"
+        self._model = styled(w.HTML(), "bv-model")
         self.top = row(
+            self._model,
             *players,
             self.prompt,
             fields["num_beams"],
@@ -116,7 +119,7 @@ class Form:
 
     def update(self) -> None:
         """Fill the fields when another search comes on show, but for those that hold edits which are not applied."""
-        record, engine = self._desk.record, self._desk.search._engine
+        record, max_steps = self._desk.record, self._desk.search.max_steps
         if record is self._record:
             return
         self._record, settings, prompt = record, record.settings, record.prompt
@@ -130,16 +133,17 @@ class Form:
             if isinstance(words, str)
             else ", ".join(v if isinstance(v, str) else "|".join(v) for v in words),
         }
-        if engine.has_model:
-            values["max_new_tokens"] = str(engine.stepper.plan.max_steps)
+        if max_steps is not None:
+            values["max_new_tokens"] = str(max_steps)
         values["prompt"] = prompt.own_words
         edits = self._edits()
         for name, field in (self.fields | {"prompt": self.prompt}).items():
-            field.disabled = not engine.has_model or (name == "prompt" and not prompt.is_all_text)
+            field.disabled = max_steps is None or (name == "prompt" and not prompt.is_all_text)
             field.value = values[name] if field.disabled else edits.get(name, values[name])
         self.prompt.rows = min(3, 1 + len(self.prompt.value) // 100)
         self._filled = values
-        self._table.value = settings_table(record)
+        self._model.value = panels.model(record)
+        self._table.value = panels.execution(record) + settings_table(record)
 
     def _edits(self) -> dict[str, Any]:
         fields = self.fields | {"prompt": self.prompt}

@@ -32,7 +32,7 @@ def explore(model: Any, prompt: Any = None, tokenizer: Any = None, device: Any =
     with _loading(model), warnings.catch_warnings():
         warnings.simplefilter("ignore", NoticeWarning)  # the widget shows them
         if isinstance(model, Runs):
-            return Explorer(first_steppable(model), model)
+            return Explorer(model[first_steppable(model)], model)
         search = Search(model, prompt, tokenizer, device, **settings)
     return Explorer(search)
 

@@ -4,22 +4,24 @@ from collections.abc import Callable
 
 import ipywidgets as w
 
-from beamviz.api import Runs, Search
-from beamviz.figures.runs_table import NOTHING
+from beamviz.api import Runs
+from beamviz.figures.runs_table import NOTHING, Line
 from beamviz.widget.controls import Act, on_change, styled
 from beamviz.widget.desk import Desk
 
 _VISIBLE = 5  # rows
 
 
-def first_steppable(runs: Runs) -> Search:
-    """The run that the widget opens with."""
+def first_steppable(runs: Runs) -> int:
+    """The place of the run that the widget opens with."""
     problems = []
     for index in range(len(runs)):
         try:
-            return runs[index]
+            runs[index]
         except ValueError as problem:
             problems.append(problem)
+        else:
+            return index
     raise problems[0] if problems else ValueError(NOTHING)
 
 
@@ -28,20 +30,24 @@ class Picker:
 
     def __init__(self, desk: Desk, runs: Runs, act: Act, say: Callable[[str], None]) -> None:
         self._desk, self._runs, self._say = desk, runs, say
+        first = first_steppable(runs)
+        self._places = {runs[first]: first}
+        table = runs.to_dataframe().fillna("")
+        lines = [Line(prompt, output, 1, problem, ()) for prompt, output, problem in table.itertuples(index=False)]
         labels = [
             f"{number}.  {line.shown_prompt(60)}  →  {line.shown_output(70)}"
             + ("  (cannot be stepped)" if line.problem else "")
-            for number, line in enumerate(runs._lines())
+            for number, line in enumerate(lines)
         ]
         select = w.Select(options=[(label, i) for i, label in enumerate(labels)], rows=min(len(labels), _VISIBLE))
         self.widget = styled(on_change(select, act, self._pick), "bv-runs")
 
     def update(self) -> None:
         """Mark the run that the search on show comes from."""
-        place = self._runs._place_of(self._desk.search.branches[0])
-        self.widget.value = place if place in range(len(self.widget.options)) else None
+        self.widget.value = self._places.get(self._desk.search.branches[0])
 
     def _pick(self, index: int | None) -> None:
         if index is not None:
             self._say(f"Stepping run {index} again…")
+            self._places[self._runs[index]] = index
             self._desk.show(self._runs[index])

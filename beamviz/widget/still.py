@@ -1,31 +1,54 @@
 """The picture that a saved notebook keeps of a widget, whose own state it does not keep."""
 
 import base64
+import bisect
 from typing import Any
 
 from IPython.display import display
 
 from beamviz.figures.listing import text_html
-from beamviz.figures.svg import to_svg
+from beamviz.figures.picture import picture
+from beamviz.figures.scene import Scene
+from beamviz.widget.canvas import Canvas
+from beamviz.widget.sight import Sight
+
+_WIDEST_PX = 1400
+# Without a kernel, JupyterLab puts an error where the widget was. The caption says what to do instead.
+_NO_ERROR = "<style>:has(+ * .beamviz-still) > .jupyter-widgets:not(:has(*)) { display: none; }</style>"
 
 
 class Still:
-    """An output that follows each display of a widget, and is rewritten when the figure has come to rest."""
+    """An output that follows each display of a widget, and is rewritten when the view has come to rest."""
 
-    def __init__(self) -> None:
+    def __init__(self, canvas: Canvas) -> None:
+        self._canvas = canvas
         self._handles: list[Any] = []
 
-    def display(self, figure: dict[str, Any], caption: str) -> None:
+    def display(self, sight: Sight) -> None:
         """Add the output to the current cell."""
-        self._handles.append(display(_bundle(figure, caption), raw=True, display_id=True))
+        self._handles.append(display(self._bundle(sight), raw=True, display_id=True))
 
-    def update(self, figure: dict[str, Any], caption: str) -> None:
+    def update(self, sight: Sight) -> None:
         """Rewrite every such output."""
-        for handle in filter(None, self._handles):
-            handle.update(_bundle(figure, caption), raw=True)
+        if handles := list(filter(None, self._handles)):
+            bundle = self._bundle(sight)
+            for handle in handles:
+                handle.update(bundle, raw=True)
+            self._canvas.send({"type": "still", "html": bundle["text/html"]})
+
+    def _bundle(self, sight: Sight) -> dict[str, str]:
+        if sight.scene is None:
+            shown = f'<div class="mathjax_ignore" style="white-space: pre-wrap">{sight.frame["prose"]["html"]}</div>'
+        else:
+            drawn = picture(sight.scene, [], _columns(sight.scene, sight.frame["look"]["x"]))[0]
+            data = base64.b64encode(drawn.encode()).decode()
+            shown = f'<img alt="The tree of the search" src="data:image/svg+xml;base64,{data}">'
+        words = f"<p>{text_html(sight.caption(), 'bv-words')}<br><i>Run the cell to step this search.</i></p>"
+        html = f'<div class="beamviz-still {self._canvas.still}">{_NO_ERROR}{shown}{words}</div>'
+        return {"text/html": html, "text/plain": "<picture of the search>"}
 
 
-def _bundle(figure: dict[str, Any], caption: str) -> dict[str, str]:
-    data = base64.b64encode(to_svg(figure).encode()).decode()
-    image = f'<img class="beamviz-still" alt="The tree of the search" src="data:image/svg+xml;base64,{data}">'
-    return {"text/html": f"{image}<p>{text_html(caption, 'bv-words')}</p>", "text/plain": "<picture of the search>"}
+def _columns(scene: Scene, x: int) -> range:
+    """All columns or, of a long search, those around a point."""
+    right = min(scene.columns[-1], max(_WIDEST_PX, x + _WIDEST_PX // 2))
+    return range(bisect.bisect_left(scene.columns, right - _WIDEST_PX), bisect.bisect_left(scene.columns, right))

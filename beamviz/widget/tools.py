@@ -1,16 +1,17 @@
 """The tabs under the figure: ask why not, fork and compare, and share."""
 
+import functools
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
 
-from beamviz.api import Search
-from beamviz.figures import page
+from beamviz.analysis.narrate import branch_names
 from beamviz.figures.listing import text_html
 from beamviz.record.explanation import Explanation
 from beamviz.record.record import Record
-from beamviz.record.vocabulary import quote
 from beamviz.widget import panels
 from beamviz.widget.canvas import Canvas
 from beamviz.widget.controls import (
@@ -47,7 +48,7 @@ class WhyNotTool:
             act,
             lambda: self._ask(max_width=read_number(self.cap, int), progress=self._progress),
         )
-        clear = button("Clear", act, lambda: setattr(desk.view, "wanted", None))
+        clear = button("Clear", act, desk.clear_answer)
         self.widget = w.VBox([row(self.text, self.kind, ask, widths, self.cap, clear), self.answer])
 
     def update(self) -> None:
@@ -86,12 +87,6 @@ class ForkTool:
         )
         self.rival = on_change(w.Dropdown(description="compare with"), act_above, self._compare)
         self.switcher = row(self.branch, self.rival)
-        self.on_node = row(
-            button("Continue from this node", act_above, desk.continue_selected),
-            button(
-                "Ban this token", act_above, desk.ban_selected, "Fork from just before this node, with its token banned"
-            ),
-        )
         self.report = w.HTML()
         self._report: tuple[Record | None, str] = None, ""
         typed = button("Fork with this text", act, self._force)
@@ -102,22 +97,20 @@ class ForkTool:
             "Mark with ≈ the beams in nearly the same state as a better one",
         )
         hint = w.HTML(
-            '<span class="bv-facts">Click a box to continue from it or ban it. Words start with a space.</span>'
+            '<span class="bv-facts">Click a token to continue from it or ban it. Words start with a space.</span>'
         )
         self.widget = w.VBox([row(self.text, typed, alike), hint, self.report])
 
     def update(self) -> None:
         """List the branches."""
         desk, searches = self._desk, self._desk.search.branches
-        names = [(f"{i + 1}. {_branch_name(search, searches)}", i) for i, search in enumerate(searches)]
+        names = [(name, i) for i, name in enumerate(branch_names([search.record for search in searches]))]
         others = [
             (name, i)
             for name, i in names
-            if searches[i] is not desk.search and searches[i]._record.root == desk.record.root
+            if searches[i] is not desk.search and searches[i].record.root == desk.record.root
         ]
-        rival = next(
-            (i for _, i in others if desk.comparison and searches[i]._record is desk.comparison._records[1]), -1
-        )
+        rival = next((i for _, i in others if desk.comparison and searches[i] is desk.comparison.searches[1]), -1)
         for dropdown, options, value in (
             (self.branch, names, searches.index(desk.search)),
             (self.rival, [("nothing", -1), *others], rival),
@@ -127,13 +120,7 @@ class ForkTool:
                     dropdown.options = options
                 dropdown.value = value
         set_shown(self.switcher, len(searches) > 1)
-        set_shown(
-            self.on_node,
-            desk.view.selected not in (None, desk.record.root)
-            and desk.search._engine.has_model
-            and not desk.comparison,
-        )
-        self.report.value = panels.block("bv-trunk", self._report[1] if self._report[0] is desk.record else "")
+        self.report.value = panels.block("bv-report", self._report[1] if self._report[0] is desk.record else "")
 
     def _force(self) -> None:
         if not self.text.value:
@@ -150,35 +137,29 @@ class ForkTool:
         self._report = self._desk.record, repr(self._desk.search.look_alikes())
 
 
-def _branch_name(search: Search, branches: list[Search]) -> str:
-    """A branch's name, after its prompt where that is not the only one and the name does not tell it."""
-    record = search._record
-    is_plain = all(branch.nodes is search.nodes for branch in branches) or (
-        record.parent is None and search is not branches[0]
-    )
-    return search.name if is_plain else f"{quote(record.prompt.own_words, 24)} {search.name}"
-
-
 class ShareTool:
     """Downloads, and the `generate` call."""
 
     def __init__(self, desk: Desk, act: Act, canvas: Canvas) -> None:
-        self._desk = desk
+        self._desk, self._canvas = desk, canvas
         self._record: Record | None = None
         self.call = w.HTML()
-        buttons = row(
-            button(
-                "Save file", act, lambda: canvas.download("search.beamviz", desk.search._to_bytes()), "For beamviz.load"
-            ),
-            button(
-                "Export page",
-                act,
-                lambda: canvas.download("search.html", page.render(desk.record).encode()),
-                "One offline page",
-            ),
-            button("Save picture", act, lambda: canvas.download("search.png")),
-        )
-        self.widget = w.VBox([buttons, self.call])
+        kinds = [
+            ("Save file", ".beamviz", "Every branch, for beamviz.load"),
+            ("Export page", ".html", "Every branch, as one offline page"),
+            ("Save picture", ".png", "The whole search, as a PNG"),
+            ("Save SVG", ".svg", ""),
+            ("Save PDF", ".pdf", ""),
+        ]
+        buttons = [button(label, act, functools.partial(self._save, suffix), tip) for label, suffix, tip in kinds]
+        self.widget = w.VBox([row(*buttons), self.call])
+
+    def _save(self, suffix: str) -> None:
+        shown = self._desk.comparison or self._desk.search
+        write = {".beamviz": self._desk.search.save, ".html": shown.to_html}.get(suffix, shown.to_image)
+        with tempfile.TemporaryDirectory() as folder:
+            write(path := Path(folder, f"search{suffix}"))
+            self._canvas.download(path.name, path.read_bytes())
 
     def update(self) -> None:
         """Show the call for the search on show."""
