@@ -47,3 +47,27 @@ def browser():
         (pytest.fail if os.environ.get("BEAMVIZ_REQUIRE_BROWSER") else pytest.skip)(reason)
     with chromium() as launched:
         yield launched
+
+
+@pytest.fixture(scope="session")
+def lab(browser, tmp_path_factory):
+    from tests.lab import jupyter_lab
+
+    with jupyter_lab(tmp_path_factory.mktemp("lab")) as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser):
+    from tests.lab import shut_down_kernel
+
+    page, problems = browser.new_page(viewport={"width": 1500, "height": 1400}), []
+    # Notebook 7 raises an error of its own as it starts, with or without a widget.
+    page.on("pageerror", lambda error: "reading 'schema'" in str(error) or problems.append(str(error)))
+    page.on(
+        "dialog", lambda dialog: dialog.accept() if dialog.type == "beforeunload" else problems.append(dialog.message)
+    )
+    yield page
+    shut_down_kernel(page)
+    page.close()
+    assert problems == []

@@ -41,13 +41,14 @@ class Lab:
     def __init__(self, folder, url, token):
         self.folder, self.url, self.token = folder, url, token
 
-    def open(self, page, *cells, widgets=1):
-        """Write a notebook, open it in a workspace of its own, run it, and wait for its widgets to paint."""
+    def open(self, page, *cells, widgets=1, host="lab"):
+        """Write a notebook, open it in JupyterLab or Notebook 7, run it, and wait for its widgets to paint."""
         name = secrets.token_hex(4)
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
         nbformat.write(notebook, self.folder / f"{name}.ipynb")
-        page.goto(f"{self.url}lab/workspaces/{name}/tree/{name}.ipynb?token={self.token}")
+        place = f"lab/workspaces/{name}/tree" if host == "lab" else "notebooks"
+        page.goto(f"{self.url}{place}/{name}.ipynb?token={self.token}")
         page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'", timeout=90_000
         )
@@ -62,7 +63,7 @@ def command(page, name, **arguments):
 
 
 def frames(page):
-    return page.eval_on_selector_all(".bv-plot", "plots => plots.map(plot => Number(plot.dataset.frame))")
+    return page.eval_on_selector_all("[data-frame]", "plots => plots.map(plot => Number(plot.dataset.frame))")
 
 
 def settle(page):
@@ -91,6 +92,7 @@ def jupyter_lab(folder):
     environment |= {"JUPYTER_TOKEN": token, "PYTHONPATH": str(ROOT)}
     options = ["--no-browser", "--ip=127.0.0.1", "--port=0", "--allow-root", "--expose-app-in-browser"]
     options += ["--LabApp.extension_manager=readonly", "--LabApp.news_url=None"]
+    options += ["--JupyterNotebookApp.expose_app_in_browser=True"]
     with (folder / "lab.log").open("w") as log:
         server = subprocess.Popen(
             [sys.executable, "-m", "jupyterlab", *options], cwd=folder, env=environment, stdout=log, stderr=log

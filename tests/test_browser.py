@@ -1,85 +1,29 @@
-"""The widget in real JupyterLab, and the exported page, in Chromium."""
+"""Working the widget in real JupyterLab and Notebook 7."""
 
 import base64
-import json
 import re
 
 import pytest
 from playwright.sync_api import expect
 
 import beamviz
-from tests import tiny
-from tests.lab import command, frames, jupyter_lab, settle, shut_down_kernel
+from tests.lab import command, frames, settle, shut_down_kernel
+from tests.viewing import (
+    MARKUP_LABELS,
+    MARKUP_SEARCH,
+    TABLE,
+    branches,
+    in_sight,
+    labels,
+    point_at,
+    position,
+    press,
+    saved_by_key,
+    tab,
+    wait_for_frame,
+)
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=30_000)
-TABLE = "import beamviz\nfrom tests.tiny import *\nexplorer = beamviz.explore(on_table())\nexplorer"
-MARKUP = ["</s>", "<unk>", "<b>", "$x$", "%{x}", "&amp;", "a\nb", "</script><img src=x onerror=alert(1)>"]
-FALLING = "lambda ids: -torch.arange(8.0).expand(len(ids), 8) / 4"
-MARKUP_SEARCH = f"beamviz.Search({FALLING}, [7], {MARKUP!r}, num_beams=8, max_new_tokens=3)"
-
-
-@pytest.fixture(scope="module")
-def lab(browser, tmp_path_factory):
-    with jupyter_lab(tmp_path_factory.mktemp("lab")) as running:
-        yield running
-
-
-@pytest.fixture
-def page(browser):
-    page, problems = browser.new_page(viewport={"width": 1500, "height": 1400}), []
-    page.on("pageerror", lambda error: problems.append(str(error)))
-    page.on(
-        "dialog", lambda dialog: dialog.accept() if dialog.type == "beforeunload" else problems.append(dialog.message)
-    )
-    yield page
-    shut_down_kernel(page)
-    page.close()
-    assert problems == []
-
-
-def press(page, name, within=None):
-    before = frames(page)
-    (within or page).get_by_role("button", name=name, exact=True).click()
-    wait_for_frame(page, before)
-
-
-def wait_for_frame(page, before):
-    page.wait_for_function(
-        "before => [...document.querySelectorAll('.bv-plot')].some((p, i) => p.dataset.frame != before[i])", arg=before
-    )
-    settle(page)
-
-
-def labels(scope):
-    """The drawn labels, column by column and top to bottom."""
-    found = scope.locator(".js-plotly-plot").first.evaluate(
-        """plot => [...plot.querySelectorAll('[class*=tracelabels] text')].map((text) => {
-            const { x, y } = text.getBoundingClientRect();
-            return [Math.round(x / 10), y, text.textContent];
-        })"""
-    )
-    return [[label for x, _, label in sorted(found) if x == column] for column in sorted({x for x, *_ in found})]
-
-
-def point_at(page, label, nth=0, click=True):
-    box = (
-        page.locator("[class*=tracelabels] text", has_text=re.compile(f"^{re.escape(label)}$")).nth(nth).bounding_box()
-    )
-    before = frames(page)
-    page.mouse.move(box["x"] + 30, box["y"] + 6, steps=3)
-    if click:
-        page.mouse.down()
-        page.mouse.up()
-        wait_for_frame(page, before)
-
-
-def position(page):
-    return int(page.locator(".beamviz .widget-readout").first.inner_text())
-
-
-def tab(page, name):
-    page.locator(".beamviz .lm-TabBar-tab", has_text=name).click()
 
 
 @pytest.mark.hub
@@ -89,15 +33,17 @@ def test_step_back_click_play_pause_and_reload(lab, page):
         'import beamviz\nbeamviz.explore("distilbert/distilgpt2", "The cat sat on the", max_new_tokens=60)',
     )
     press(page, "Step")
-    first = ["·floor", "·bed", "·couch", "·table", "·back", "·ground", "·bench", "·side"]
+    first = ["floor", "bed", "couch", "table", "back", "ground", "bench", "side"]
     assert labels(page)[1:] == [first]
     press(page, "Step")
-    assert labels(page)[2][0] == "·of"
+    best = "".join(column[0] for column in labels(page)[1:])
+    expect(page.locator(".bv-ranking li .bv-text").first).to_contain_text(best)
+    assert "of" in labels(page)[2]
     press(page, "Back")
     assert labels(page)[1:] == [first]
-    point_at(page, "·couch")
+    point_at(page, "couch")
     expect(page.locator(".bv-selected")).to_contain_text("rank 3, kept")
-    expect(page.locator(".bv-selected")).to_contain_text("after rules")
+    expect(page.locator(".bv-lists")).to_contain_text("What could come next")
     for key, expected in (("ArrowRight", 2), ("ArrowRight", 3), ("ArrowLeft", 2)):
         before = frames(page)
         page.keyboard.press(key)
@@ -109,12 +55,12 @@ def test_step_back_click_play_pause_and_reload(lab, page):
     paused_at = page.evaluate(
         """() => {
             document.querySelector('.bv-play').click();
-            return JSON.stringify(document.querySelector('.bv-plot').layout.xaxis.tickvals);
+            return Number(document.querySelector('.bv-ruler').lastChild.textContent);
         }"""
     )
     page.wait_for_timeout(2500)
-    newest = page.evaluate("document.querySelector('.bv-plot').layout.xaxis.tickvals.at(-1)")
-    assert position(page) == newest <= json.loads(paused_at)[-1] + 1
+    newest = int(page.locator(".bv-ruler span").last.inner_text())
+    assert position(page) == newest <= paused_at + 1
     expect(page.locator(".bv-play")).to_have_text("Play")
 
     drawn = labels(page)
@@ -122,7 +68,8 @@ def test_step_back_click_play_pause_and_reload(lab, page):
     page.wait_for_timeout(1500)
     saved = path.read_text()
     picture = base64.b64decode(re.search(r"svg\+xml;base64,([\w+/=]+)", saved)[1]).decode()
-    assert f"step {newest}" in picture
+    assert f">{newest}<" in picture
+    assert f"Best beam after step {newest}:" in saved
     assert len(saved) < 200_000
     expect(page.locator(".beamviz-still")).to_be_hidden()
     page.reload()
@@ -133,11 +80,20 @@ def test_step_back_click_play_pause_and_reload(lab, page):
     assert position(page) == newest + 1
     press(page, "Run to end")
     expect(page.locator(".bv-sentence")).to_contain_text("max_new_tokens=60")
-    expect(page.locator(".bv-trunk").first).to_contain_text("floor of the house")
+    assert "floor of the house" in saved_by_key(page, path, "Result:").split("Result:")[1][:60]
+    expect(page.locator(".bv-ranking")).to_contain_text("cut")
     press(page, "Next close call")
-    assert position(page) < 60
+    assert in_sight(page.locator(".bv-ruler .bv-on"), page.locator(".bv-scroll"))
     press(page, "Reset")
     assert len(labels(page)) == 1
+
+    press(page, "Step")
+    saved_by_key(page, path, "Best beam after step 1:")
+    shut_down_kernel(page)
+    page.reload()
+    expect(page.locator(".beamviz-still img")).to_be_visible(timeout=90_000)
+    page.wait_for_timeout(3000)
+    assert "Error displaying" not in page.locator(".jp-Notebook").inner_text()
 
 
 def test_pause_is_heard_when_steps_are_slow(lab, page):
@@ -150,8 +106,8 @@ def test_pause_is_heard_when_steps_are_slow(lab, page):
     page.wait_for_function("Number(document.querySelector('.beamviz .widget-readout').textContent) >= 4")
     page.evaluate(
         """() => {
-            const plot = document.querySelector('.bv-plot');
-            const last = () => Math.max(...plot.data.find((trace) => trace.uid === 'targets').x);
+            const plot = document.querySelector('.bv-tree');
+            const last = () => document.querySelector('.bv-ruler').lastChild.textContent;
             window.seen = new Set([last()]);
             plot.on('plotly_afterplot', () => seen.add(last()));
             document.querySelector('.bv-play').click();
@@ -161,22 +117,23 @@ def test_pause_is_heard_when_steps_are_slow(lab, page):
     assert page.evaluate("seen.size") <= 2
 
 
-def test_why_not_fork_compare_and_switch_back(lab, page):
-    lab.open(page, TABLE)
+@pytest.mark.parametrize("host", ["lab", "notebook"])
+def test_why_not_fork_compare_and_switch_back(lab, page, host):
+    lab.open(page, TABLE, host=host)
     page.get_by_placeholder("the text you wanted").fill("the cat")
     page.keyboard.press("Enter")
     expect(page.locator(".bv-answer")).to_contain_text("pruned at step 2: “·cat” ranked 3, 0.134 below")
-    expect(page.locator(".bv-plot")).to_contain_text("fell here")
+    expect(page.locator(".bv-plot")).to_contain_text("wanted: fell at step 2")
     settle(page)
     original = labels(page)
     press(page, "Find the smallest width")
     expect(page.locator(".bv-answer")).to_contain_text("No width up to 16")
 
-    point_at(page, "·cat", nth=1)
+    point_at(page, "cat", nth=1)
     expect(page.locator(".bv-selected")).to_contain_text("pruned")
     press(page, "Continue from this node")
     press(page, "Run to end")
-    assert labels(page)[2] == ["·cat"]
+    assert labels(page)[2] == ["cat"]
     expect(page.locator(".bv-list li").first).to_contain_text("the cat </s>")
     page.get_by_label("compare with").select_option(label="1. original")
     expect(page.locator(".bv-sentence")).to_contain_text("They part at step 2")
@@ -185,13 +142,13 @@ def test_why_not_fork_compare_and_switch_back(lab, page):
     settle(page)
     assert labels(page) == original
 
-    point_at(page, "·a")
+    point_at(page, "a")
     press(page, "Ban this token")
     expect(page.locator(".bv-sentence")).to_contain_text("“·a” was banned by this fork's ban")
     tab(page, "Fork")
     page.get_by_placeholder("a continuation").fill("dog a")
     press(page, "Fork with this text")
-    expect(page.locator(".bv-list li").first).to_contain_text("the dog a")
+    expect(page.locator(".bv-ranking li").first).to_contain_text("the dog a")
 
 
 def test_editing_errors_and_downloads(lab, page, tmp_path):
@@ -207,7 +164,7 @@ def test_editing_errors_and_downloads(lab, page, tmp_path):
     press(page, "Apply")
     expect(page.locator(".bv-error")).to_have_count(0)
     press(page, "Step")
-    assert labels(page)[1] == ["·dog", "·cat", "·</s>"]
+    assert labels(page)[1] == ["dog", "cat", "■"]
     tab(page, "Settings")
     page.get_by_label("temperature").fill("5")
     press(page, "Apply from this step")
@@ -230,88 +187,31 @@ def test_two_widgets_markup_theme_and_width(lab, page):
     first, second = page.locator(".beamviz").all()
     expect(second.locator(".bv-sentence")).to_contain_text("Step 1 kept 2 beams")
     press(page, "Step", first)
-    assert labels(first)[1][:7] == ["·</s>", "·<unk>", "·<b>", "·$x$", "·%{x}", "·&amp;", "·a↵b"]
-    assert labels(second)[1] == ["·the", "·a"]
+    assert labels(first)[1][:7] == MARKUP_LABELS
+    assert labels(second)[1] == ["the", "a"]
     press(page, "Step", first)
-    assert "$x$ </s>" in first.locator(".bv-list li .bv-text").all_inner_texts()
-    point_at(page, "·%{x}", click=False)
-    expect(page.locator(".hovertext")).to_contain_text("·%{x}id 4")
+    assert "$x$ </s>" in first.locator(".bv-ranking li .bv-text").all_text_contents()
+    point_at(page, "␣%{x}", click=False)
+    expect(page.locator(".bv-tip").first).to_contain_text("·%{x}")
     assert page.locator(".beamviz img, .beamviz mjx-container").count() == 0
 
-    label = first.locator("[class*=tracelabels] text").first
+    label = first.locator(".bv-tree [class*=ink-labels] text").first
     light, wide = (
         label.evaluate("text => getComputedStyle(text).fill"),
-        first.locator(".main-svg").first.bounding_box()["width"],
+        first.locator(".bv-scroll").bounding_box()["width"],
     )
     command(page, "apputils:change-theme", theme="JupyterLab Dark")
     expect(label).not_to_have_css("fill", light)
     page.set_viewport_size({"width": 1200, "height": 1400})
-    page.wait_for_function(f"document.querySelector('.bv-plot').layout.width < {wide - 150}")
+    page.wait_for_function(f"document.querySelector('.bv-scroll').clientWidth < {wide - 150}")
     command(page, "apputils:change-theme", theme="JupyterLab Light")
     expect(label).to_have_css("fill", light)
-
-
-def test_any_part_of_a_long_wide_search_can_be_reached(lab, page):
-    lab.open(
-        page,
-        "import beamviz\nfrom tests.tiny import *\n"
-        "beamviz.explore(beamviz.Search(random_table(0, 70), [1], num_beams=32, max_new_tokens=90).run())",
-    )
-    axes = "plot => [plot.layout.xaxis.tickvals[0], Math.round(plot.layout.yaxis.range[1] + 0.6)]"
-    plot = page.locator(".bv-plot")
-    column, row = plot.evaluate(axes)
-    box, before = plot.bounding_box(), frames(page)
-    page.mouse.move(box["x"] + 150, box["y"] + 250)
-    page.mouse.down()
-    page.mouse.move(box["x"] + 520, box["y"] + (110 if row < 20 else 390), steps=8)
-    page.mouse.up()
-    wait_for_frame(page, before)
-    assert plot.evaluate(axes) == [column - 3, row + (5 if row < 20 else -5)]
-    strip = plot.locator(".nsewdrag[data-subplot=x3y3]").bounding_box()
-    page.mouse.move(strip["x"] + strip["width"] / 3, strip["y"] + 18, steps=3)
-    page.wait_for_timeout(300)
-    before = frames(page)
-    page.mouse.down()
-    page.mouse.up()
-    wait_for_frame(page, before)
-    assert 24 <= plot.evaluate(axes)[0] <= 30
-
-
-def test_the_exported_page_offline_and_with_markup(page, tmp_path):
-    import torch
-
-    search = eval(MARKUP_SEARCH, {"beamviz": beamviz, "torch": torch}).run()
-    search.why_not([7, 3])
-    search.to_html(tmp_path / "page.html")
-    requests = []
-    page.context.set_offline(True)
-    page.on("request", lambda request: requests.append(request.url))
-    page.goto((tmp_path / "page.html").as_uri())
-    page.wait_for_selector("[class*=tracelabels] text")
-    assert [len(column) for column in labels(page)] == [1, 8, 16, 16]
-    page.locator("#step").fill("1")
-    assert labels(page)[1][:7] == ["·</s>", "·<unk>", "·<b>", "·$x$", "·%{x}", "·&amp;", "·a↵b"]
-    assert len(labels(page)) == 2
-    expect(page.locator("#sentence")).to_contain_text("Step 1 kept 8 beams")
-    point_at(page, "·<b>", click=False)
-    expect(page.locator(".hovertext")).to_contain_text("·<b>id 2")
-    expect(page.locator("body")).to_contain_text(f"“{MARKUP[7]} $x$” was pruned")
-    assert page.locator("img").count() == 0
-    assert len(requests) == 1
-
-    tiny.on_table(strategy="exact").run().to_html(tmp_path / "exact.html")
-    page.goto((tmp_path / "exact.html").as_uri())
-    expect(page.locator("#sentence")).to_contain_text("Proved best")
-
-
-def branches(page):
-    return [name.strip() for name in page.get_by_label("branch").locator("option").all_text_contents()]
 
 
 def test_bans_forces_and_prompts_survive_apply_and_are_all_saved(lab, page, tmp_path):
     lab.open(page, TABLE)
     press(page, "Run to end")
-    point_at(page, "·cat")
+    point_at(page, "cat")
     press(page, "Ban this token")
     page.get_by_label("beams", exact=True).fill("3")
     press(page, "Apply")
@@ -336,7 +236,7 @@ def test_bans_forces_and_prompts_survive_apply_and_are_all_saved(lab, page, tmp_
     assert len(saved.branches) == 5
     assert saved.name == "prompt “<s> dog”, still forcing “·a”, still banning “·cat”"
     assert saved.branches[2].name == "after step 0: num_beams=3, still banning “·cat”"
-    assert "“·cat”" in (tmp_path / "page").read_text("utf-8").split("<h2>Settings")[1].split("<script")[0]
+    assert "“·cat”" in (tmp_path / "page").read_text("utf-8").split('"settings":')[-1].split("</table>")[0]
 
 
 def test_a_double_click_acts_once(lab, page):
@@ -344,7 +244,7 @@ def test_a_double_click_acts_once(lab, page):
     page.get_by_role("button", name="Step", exact=True).dblclick()
     expect(page.locator(".bv-sentence")).to_contain_text("Step 2")
     tab(page, "Fork")
-    for count, (label, name) in enumerate((("·the", "Continue from this node"), ("·the", "Ban this token")), 2):
+    for count, (label, name) in enumerate((("the", "Continue from this node"), ("the", "Ban this token")), 2):
         point_at(page, label)
         page.get_by_role("button", name=name).dblclick()
         settle(page)
@@ -353,7 +253,7 @@ def test_a_double_click_acts_once(lab, page):
     page.get_by_role("button", name="Fork with this text").dblclick()
     settle(page)
     assert len(branches(page)) == 4
-    expect(page.locator(".bv-list li .bv-text").first).to_have_text("a dog")
+    expect(page.locator(".bv-ranking li .bv-text").first).to_have_text("a dog")
     expect(page.locator(".bv-error")).to_have_count(0)
 
 
@@ -392,21 +292,12 @@ def test_fields_take_what_is_typed(lab, page):
     expect(page.get_by_placeholder("prompt")).to_have_value("6 7")
 
 
-def saved_by_key(page, path, words):
-    """Press Ctrl+S until the file holds the words; the still picture follows the widget with a delay."""
-    for _ in range(30):
-        page.keyboard.press("Control+s")
-        page.wait_for_timeout(1000)
-        if words in (saved := path.read_text("utf-8")):
-            return saved
-    raise AssertionError(f"The saved notebook lacks {words!r}.")
-
-
-def test_keys_reach_the_widget_or_the_notebook(lab, page):
-    path = lab.open(page, TABLE, "'next'")
+@pytest.mark.parametrize("host", ["lab", "notebook"])
+def test_keys_reach_the_widget_or_the_notebook(lab, page, host):
+    path = lab.open(page, TABLE, "'next'", host=host)
     press(page, "Step")
     press(page, "Step")
-    point_at(page, "·dog")
+    point_at(page, "dog")
     press(page, "Back")
     expect(page.locator(".bv-selected")).to_contain_text("the dog")
     page.locator(".beamviz [role=slider]").first.focus()
@@ -415,7 +306,7 @@ def test_keys_reach_the_widget_or_the_notebook(lab, page):
     page.locator(".beamviz").focus()
     page.keyboard.type("ddx")
     expect(page.locator(".jp-CodeCell")).to_have_count(2)
-    assert "on “&lt;s&gt;”; num_beams=2" in saved_by_key(page, path, "Result: “a cat &lt;/s&gt;”")
+    assert "num_beams=2" in saved_by_key(page, path, "Result: “a cat &lt;/s&gt;”")
     page.keyboard.press("Shift+Enter")
     expect(page.locator(".jp-InputPrompt").first).to_have_text("[3]:")
 
@@ -428,7 +319,7 @@ def test_loading_leaves_no_other_widget_and_an_answer_opens_at_its_fall(lab, pag
         "search = beamviz.explore('distilbert/distilgpt2', 'The cat sat on the').search\n"
         "search.run().why_not(' mat')\nbeamviz.explore(search)",
     )
-    expect(page.locator(".bv-plot")).to_contain_text("fell here")
+    expect(page.locator(".bv-plot")).to_contain_text("wanted: fell at step 1")
     assert saved_by_key(page, path, "beamviz-still").count("widget-view+json") == 1
 
 
