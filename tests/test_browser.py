@@ -81,7 +81,7 @@ def test_step_back_click_play_pause_and_reload(lab, page):
     press(page, "Run to end")
     expect(page.locator(".bv-sentence")).to_contain_text("max_new_tokens=60")
     assert "floor of the house" in saved_by_key(page, path, "Result:").split("Result:")[1][:60]
-    expect(page.locator(".bv-ranking")).to_contain_text("cut")
+    expect(page.locator(".bv-rankings")).to_contain_text("Step 60")
     press(page, "Next close call")
     assert in_sight(page.locator(".bv-ruler .bv-on"), page.locator(".bv-scroll"))
     press(page, "Reset")
