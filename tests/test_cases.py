@@ -194,7 +194,12 @@ def test_spelling_is_pointed_out(pretrained, search_with):
 
 def test_partial_characters(search_with):
     fork = search_with(DISTILGPT2, "Smile:", max_new_tokens=4).fork(force=" 😀語").run()
-    labels = [text for trace in fork.figure().data if "labels" in trace.uid for text in trace.text]
+    labels = [
+        text
+        for _, text in sorted(
+            pair for t in fork.figure().data if "labels" in t.uid for pair in zip(t.x, t.text, strict=True)
+        )
+    ]
     assert labels[1:] == ["␣◌", "😀", "◌", "語"]
     assert fork.seek(1).beams[0].text == " ‹F0 9F 98›"
     assert "\ufffd" not in str(fork.figure().to_dict()) + "".join(fork.to_dataframe().text)

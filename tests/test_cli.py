@@ -100,7 +100,7 @@ def test_exit_code_1_for_no_result_or_a_failed_row(beamviz_):
         (["audit", "model", "a.csv", "--csv", "a.csv"], "overwritten"),
         (["audit", "model", "a.csv", "-b", "wide"], "whole numbers"),
         (["export", "model/config.json"], "not a saved beamviz search"),
-        (["export", "s", "out.pdf"], ".html"),
+        (["export", "s", "out.docx"], ".html"),
     ],
 )
 def test_a_mistake_is_one_line_and_exit_code_2(arguments, message, beamviz_):

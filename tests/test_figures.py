@@ -28,6 +28,7 @@ KINDS = [
     {"num_beams": 6, "num_beam_groups": 3, "diversity_penalty": 1.0},
     {"num_beams": 1, "do_sample": True, "num_return_sequences": 50},
     {"strategy": "exact", "length_penalty": 0.0},
+    {"strategy": "exact", "node_budget": 5},
 ]
 
 
@@ -81,14 +82,14 @@ def assert_tidy(scene):
     assert not any(meet(piece, label) for _, piece in pieces for label in labels)
 
 
-@pytest.mark.parametrize("seed", range(70))
+@pytest.mark.parametrize("seed", range(72))
 def test_a_random_tree_is_tidy_with_its_winner_on_one_row_and_every_result_in_reach(seed):
     search, view = random_search(seed)
     assert_tidy(layout(search.record, view))
     view.position = None
     scene = layout(search.record, view)
     texts = [result.tokens for result in search.results]
-    winner = max(texts, key=texts.count)
+    winner = max(texts, key=texts.count) if search.settings.do_sample else texts[0]
     rows = {scene.nodes[key].row for key in search.nodes.spell(search.record.root, winner)}
     assert rows == {0}
     while closed := {key for key, node in scene.nodes.items() if node.fold.startswith("+")} - view.opened:

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -199,9 +200,9 @@ def test_the_page_grows_linearly(path):
         Search(tiny.random_table(0, vocab=12), [1], max_new_tokens=steps).run().to_html(path)
         data = path.read_text("utf-8").split('id="record">')[1].split("</script>")[0]
         assert len(json.loads(data)["sheets"][0]["sentences"]) == steps + 1
-        return len(data)
+        return len(re.sub(r"\d+", "0", data))  # coordinates gain a digit with each power of ten
 
-    assert data_size(400) < 11 * data_size(40)
+    assert data_size(1000) < 11 * data_size(100)
 
 
 def test_each_branch_gets_only_its_own_code(path):

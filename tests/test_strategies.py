@@ -73,7 +73,7 @@ def test_groups_show_in_the_record_and_the_tree():
     kept = [(tiny.WORDS[c.token], c.group) for c in search.steps[0].candidates if c.fate == "kept"]
     assert kept == [("the", 0), ("a", 1)]
     assert search.steps[0].candidates[-1].rule == "diversity_penalty"
-    assert re.findall(r"#\d \S+ group (\w)", str(search.figure().to_dict())) == ["B", "A"]
+    assert sorted(re.findall(r"#(\d) \S+ group (\w)", str(search.figure().to_dict()))) == [("1", "B"), ("2", "A")]
 
 
 @pytest.mark.parametrize("penalty", [-0.5, 0.0, 1.0, 2.0])

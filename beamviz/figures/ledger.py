@@ -121,9 +121,30 @@ class Ledger:
                 items.append(item)
             self._link(items)
             self.evicted_at |= dict.fromkeys(step.evicted, step.number)
+        if not record.shape.by_depth:
+            for entry in steps[-1].frontier.finished:
+                self._adopt(record, entry)
         for item in reversed(self.kept):
             if item.parent is not None and item.parent.reach < item.reach:
                 item.parent.reach = item.reach
+
+    def _adopt(self, record: Record, entry: np.void) -> None:
+        """Add what the steps lack of a result: exact search returns its baseline's if it runs out of nodes."""
+        item, tokens = self.root, record.tree.tokens(int(entry["key"]))
+        for key, token in zip(record.tree.spell(record.root, tokens), tokens, strict=True):
+            parent, item = item, self.items.get(key, self.root)
+            if item is not self.root and item.fate in SURVIVING:
+                continue
+            log_prob = float(record.tree[key]["log_prob"])
+            item = Item(key, parent, token, log_prob, len(self.steps), parent.depth + 1, parent.score + log_prob)
+            item.reach, item.gain = len(tokens), log_prob
+            item.hover = f"{self.name(item)}\n\nwritten by the beam search that this search set out to beat"
+            if key == entry["key"]:
+                item.score, item.final, item.end, item.fate = entry[["score", "final", "end", "fate"]].item()
+            self.items[key] = item
+            parent.kept.append(item)
+            self.kept.append(item)
+            self.best.setdefault(item.depth, item.score)
 
     def _link(self, items: list[Item]) -> None:
         self.steps.append(items)

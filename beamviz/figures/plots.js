@@ -1,7 +1,9 @@
 // The tree and the chart. Both lie in one element that scrolls natively; Plotly draws the part near the viewport.
 
 const PLOT_CONFIG = { staticPlot: true };
-const SPARE = { x: 420, y: 160 }; // pixels drawn beyond the viewport
+// Pixels drawn beyond the viewport: few for a new frame, which must be quick, and more once it is scrolled.
+const [NEAR, FAR] = [{ x: 30, y: 15 }, { x: 480, y: 200 }];
+const MOST_MOVED = 80; // words; more, all in motion, are only a blur
 const MOVE_MS = 220;
 
 function element(parent, tag, className, text) {
@@ -19,7 +21,7 @@ function traceOf({ style, items }, box, step) {
   const trace = { ...style, x: [], y: [] };
   const isText = style.mode === "text";
   const shown = items.filter((item) => {
-    const [x, y] = isText ? [item[1] + 250, item[2]] : style.fill ? item.slice(5, 7) : item.slice(-2);
+    const [x, y] = isText ? [item[1] + (item[5] ?? 250), item[2]] : style.fill ? item.slice(5, 7) : item.slice(-2);
     return item[0] <= step && overlaps(item[1], x, box.left, box.right) && overlaps(item[2], y, box.top, box.bottom);
   });
   for (const item of shown) {
@@ -68,7 +70,7 @@ class Plots {
     if (was && is?.length) this.scroller.scrollTo(scrollLeft + is[1] - was[1], scrollTop + is[2] - was[2]);
     else if (look) this.bring(look);
     this.drawAxis();
-    return this.draw(before, this.scroller.scrollTop - scrollTop);
+    return this.draw(before, this.scroller.scrollTop - scrollTop, NEAR);
   }
 
   find(target) {
@@ -93,16 +95,16 @@ class Plots {
   keepUp() {
     if (!this.box || !this.scroller.clientWidth) return;
     const [{ left, top, width, height }, { scene, box }] = [this.sight(), this];
-    const lacksLeft = box.left > Math.max(0, left - 100) || box.right < Math.min(scene.width, left + width + 100);
-    const lacksRows = box.top > Math.max(0, top - 40) || box.bottom < Math.min(scene.height, top + height + 40);
-    if (lacksLeft || lacksRows) this.draw(new Map(), 0);
+    const lacksLeft = box.left > Math.max(0, left - 25) || box.right < Math.min(scene.width, left + width + 25);
+    const lacksRows = box.top > Math.max(0, top - 10) || box.bottom < Math.min(scene.height, top + height + 10);
+    if (lacksLeft || lacksRows) this.draw(new Map(), 0, FAR);
   }
 
-  async draw(before, scrolled) {
+  async draw(before, scrolled, spare) {
     const [{ scene, step }, sight] = [this, this.sight()];
-    const [left, top] = [Math.max(0, sight.left - SPARE.x), Math.max(0, sight.top - SPARE.y)].map(Math.floor);
-    const right = Math.min(scene.width, left + sight.width + 2 * SPARE.x);
-    const bottom = Math.min(scene.height, top + sight.height + 2 * SPARE.y);
+    const [left, top] = [Math.max(0, sight.left - spare.x), Math.max(0, sight.top - spare.y)].map(Math.floor);
+    const right = Math.min(scene.width, left + sight.width + 2 * spare.x);
+    const bottom = Math.min(scene.height, top + sight.height + 2 * spare.y);
     this.box = { left, top, right, bottom };
     const drawn = (layers, box) => layers.map((layer) => traceOf(layer, box, step)).filter(({ shown }) => shown.length);
     const tree = drawn(scene.tree, this.box);
@@ -127,15 +129,16 @@ class Plots {
   glide(layers, before, scrolled) {
     if (matchMedia("(prefers-reduced-motion: reduce)").matches) return;
     const timing = { duration: MOVE_MS, easing: "ease-out" };
-    let moved = false;
-    for (const { trace, shown } of layers.filter(({ trace }) => trace.text)) {
-      const texts = this.tree.querySelectorAll(`.trace${trace.uid} .textpoint`);
-      shown.forEach((item, i) => {
-        const rise = (before.get(item[4])?.[2] ?? NaN) + scrolled - item[2];
-        if (rise) moved = texts[i]?.animate({ translate: [`0 ${rise}px`, "0 0"] }, timing);
-      });
-    }
-    if (moved) for (const part of this.tree.querySelectorAll(".lines, .fills")) part.animate({ opacity: [0.15, 1] }, timing);
+    const moves = layers
+      .filter(({ trace }) => trace.text)
+      .flatMap(({ trace, shown }) => {
+        const texts = this.tree.querySelectorAll(`.trace${trace.uid} .textpoint`);
+        return shown.map((item, i) => [texts[i], (before.get(item[4])?.[2] ?? NaN) + scrolled - item[2]]);
+      })
+      .filter(([text, rise]) => text && rise);
+    if (!moves.length || moves.length > MOST_MOVED) return;
+    for (const [text, rise] of moves) text.animate({ translate: [`0 ${rise}px`, "0 0"] }, timing);
+    for (const part of this.tree.querySelectorAll(".lines, .fills")) part.animate({ opacity: [0.15, 1] }, timing);
   }
 
   drawRuler() {

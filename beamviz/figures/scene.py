@@ -45,7 +45,7 @@ class View:
     wanted: Explanation | None = None
     rival: Rival | None = None
     rows: int | None = 16
-    texts: int | None = 32
+    texts: int | None = 16
 
     @classmethod
     def of(cls, record: Record, position: int | None = None) -> "View":
