@@ -13,9 +13,12 @@ import beamviz
 from beamviz import Search
 from beamviz.figures import style
 from beamviz.figures.layout import layout
+from beamviz.figures.ledger import ledger_of
 from beamviz.figures.marks import CHART_TITLE, Words, tree_marks
+from beamviz.figures.prose import prose
 from beamviz.figures.scene import Rival, View, text_px
 from beamviz.record.vocabulary import Vocabulary
+from beamviz.widget.desk import Desk
 from tests import tiny
 from tests.tiny import on_table
 
@@ -187,3 +190,23 @@ def test_a_picture_is_well_formed_whatever_the_tokens(tmp_path):
     words = ["<s>", "</svg>", "]]>", "&amp;", "\x01", '"><g']
     Search(tiny.table, [0], words).run().to_image(tmp_path / "tree.svg")
     assert {"␣]]>", "␣&amp;", "␣</svg>"} <= set(ElementTree.parse(tmp_path / "tree.svg").getroot().itertext())
+
+
+def test_a_text_that_is_being_read_stays_through_back_and_a_cleared_answer_is_not_drawn(tmp_path):
+    search = on_table().run()
+    desk = Desk(search)
+    desk.pick_text(search.results[1].key)
+    desk.seek(2)
+    assert desk.text_end().tokens() == search.run().results[1].tokens[:2]
+    search.why_not("the cat")
+    for wanted in (True, False):
+        search.to_image(tmp_path / "tree.svg", wanted=wanted)
+        assert ("wanted" in (tmp_path / "tree.svg").read_text("utf-8")) == wanted
+
+
+def test_prose_strikes_out_only_a_ban_that_displaced_a_token():
+    def read(ban):
+        record = on_table(num_beams=1).fork(ban=ban).run().record
+        return prose(record, ledger_of(record).items[record.leader(record.position)])
+
+    assert ["<del" in read(ban) for ban in ("dog", "cat")] == [True, False]

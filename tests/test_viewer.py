@@ -96,6 +96,7 @@ def test_the_exported_page_offline_and_with_markup(page, tmp_path):
     expect(page.locator(".bv-tree")).to_contain_text("wanted: fell at step 2")
     page.locator("#step").fill("1")
     expect(page.locator("#sentence")).to_contain_text("Step 1 kept 8 beams")
+    expect(page.locator(".bv-tree")).not_to_contain_text("wanted")
     assert set(MARKUP_LABELS) <= set(labels(page)[1])
     point_at(page, "␣<b>", click=False)
     expect(page.locator(".bv-tip")).to_contain_text("·<b>")

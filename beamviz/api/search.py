@@ -312,7 +312,13 @@ class Search:
             return plot.figure(self._record, View.of(self._record), first_step, first_row, width)
 
     def to_image(
-        self, path: Path, *, steps: Sequence[int] | None = None, chart: bool = True, font_size: float = 11
+        self,
+        path: Path,
+        *,
+        steps: Sequence[int] | None = None,
+        chart: bool = True,
+        font_size: float = 11,
+        wanted: bool = True,
     ) -> None:
         """Write all recorded steps, with the prompt and the latest wanted text, as ``.svg``, ``.pdf`` or ``.png``.
 
@@ -324,9 +330,12 @@ class Search:
             Whether the scores are drawn under the tree.
         font_size
             The size of the tokens, in pixels. All else scales with it.
+        wanted
+            Whether the text last asked about is drawn.
         """
         with self._engine.lock, replacing(path) as file:
-            view = View.of(self._record, len(self._record.steps))
+            last = len(self._record.steps)
+            view = View.of(self._record, last) if wanted else View(last)
             file.write(image.image(self._record, view, os.path.splitext(path)[1], steps, chart, font_size))
 
     def to_dataframe(self) -> "pd.DataFrame":

@@ -176,7 +176,7 @@ class Choice:
         if item.key in self.record.twins:
             node.badge += "≈"
         if item.count and item.parent is not None and item.count != item.parent.count and place is None:
-            node.badge += f"×{item.count}" + " " * bool(node.fold)
+            node.badge += f"×{item.count}"
         if item.end or item.fate == Fate.BANNED:
             node.note = " · ".join(filter(None, [self._note(item, place), node.note]))
 

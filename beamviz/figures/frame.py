@@ -32,10 +32,10 @@ def tree_frame(scene: Scene) -> dict[str, Any]:
     }
 
 
-def prose_frame(html: str) -> dict[str, str]:
+def prose_frame(html: str, on_click: str = "its rivals") -> dict[str, str]:
     """A text, with the legend of its tints."""
     shades = "".join(f"<b{tint(math.log(share / 100))}>{share}%</b>" for share in (90, 50, 30, 10, 1))
-    return {"html": html, "legend": f"<span>probability {shades}</span><span>Click a token for its rivals.</span>"}
+    return {"html": html, "legend": f"<span>probability {shades}</span><span>Click a token for {on_click}.</span>"}
 
 
 def _layers(layers: list[Layer]) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from beamviz.analysis.narrate import steering_words
 from beamviz.figures.layout import layout
 from beamviz.figures.picture import picture
+from beamviz.figures.prose import is_single
 from beamviz.figures.scene import View
 from beamviz.record.record import Record
 from beamviz.record.settings import brief
@@ -32,7 +33,12 @@ def image(
         first, last = _read_steps(record, view, steps)
         columns = range(first if first > 1 else 0, last + 1)
         view = replace(view, position=last) if record.shape.by_depth else view
-    caption = [*describe(record), *filter(None, [words or visible(str(view.wanted or ""))])]
+    caption = describe(record)
+    if view.rival is not None:
+        caption = [caption[0], f"A: {caption[1]}", f"B: {describe(view.rival.record)[1]}"]
+    elif is_single(record) and view.wanted is None:
+        chart = False  # one text is never behind the best
+    caption = [*caption, *filter(None, [words or visible(str(view.wanted or ""))])]
     drawn, width, height = picture(layout(record, view), caption, columns, chart, font_size)
     if suffix == ".svg":
         return drawn.encode()

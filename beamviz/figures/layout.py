@@ -8,7 +8,7 @@ from beamviz.figures import style
 from beamviz.figures.choosing import Choice
 from beamviz.figures.ledger import ledger_of
 from beamviz.figures.placing import place
-from beamviz.figures.scene import Node, Rival, Scene, Slope, View
+from beamviz.figures.scene import NO_STEP, Node, Rival, Scene, Slope, View
 from beamviz.figures.style import Look
 from beamviz.record.entries import SURVIVING
 from beamviz.record.explanation import Explanation
@@ -82,7 +82,7 @@ def _slopes(nodes: dict[int, Node], best: dict[int, float]) -> list[Slope]:
 def _wanted_slopes(wanted: Explanation | None, best: dict[int, float]) -> list[Slope]:
     sums = (0.0, *wanted.sums) if wanted is not None else ()
     return [
-        (style.WANTED, depth, 0, sums[depth - 1] - best[depth - 1], sums[depth] - best[depth])
+        (style.WANTED, depth, NO_STEP, sums[depth - 1] - best[depth - 1], sums[depth] - best[depth])
         for depth in range(1, len(sums))
         if depth in best and math.isfinite(sums[depth])
     ]

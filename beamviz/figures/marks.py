@@ -7,7 +7,7 @@ from typing import Any
 from beamviz.figures import style
 from beamviz.figures.ledger import END_MARK, JOIN_MARK, PART_MARK, SPACE_MARK
 from beamviz.figures.placing import NOTE_GAP_PX
-from beamviz.figures.scene import Node, Scene, text_px
+from beamviz.figures.scene import NO_STEP, Node, Scene, text_px
 from beamviz.figures.style import Look
 
 CHART_TITLE = "score behind the best (log-probability)"
@@ -62,7 +62,7 @@ def tree_marks(scene: Scene) -> list[Layer]:
     samples = sum(node.item.count for node in scene.nodes.values() if node.depth == 1 and node.item)
     for node in scene.nodes.values():
         pen, item, x, y, width = pens[node.look], node.item, scene.columns[node.depth], node.y, round(node.label_px)
-        step = item.step if item else 0
+        step = item.step if item else NO_STEP
         pen.labels.items.append([step, x, y, node.label, f"node:{node.key}" if item else "", width])
         if node.parent is not None:
             edges = _by_count(pen, item.count / samples) if item and samples else pen.edges
@@ -148,7 +148,7 @@ def _edge(scene: Scene, parent: Node, node: Node) -> tuple[int, ...]:
 def _raised(node: Node, step: int, x: int, y: int) -> list[list[Any]]:
     items: list[list[Any]] = [[step, x, y, node.badge]] if node.badge else []
     if node.fold:
-        x += round(text_px(node.badge, style.SMALL_PX)) if node.badge else 0
+        x += round(text_px(f"{node.badge} ", style.SMALL_PX)) if node.badge else 0
         items.append([step, x, y, node.fold, f"fold:{node.key}", round(text_px(node.fold, style.SMALL_PX))])
     return items
 
@@ -174,6 +174,6 @@ def _highlights(scene: Scene) -> list[Lines]:
                 width, fill = (look.width, 0) if is_ring else (0, 0.16)
                 layers[look, is_ring] = Lines(f"glow-{len(layers)}", look.colour, width, fill=fill)
             x, y = scene.columns[node.depth], node.y
-            box = _box(node.item.step if node.item else 0, x - 2, y - 8, round(x + node.label_px) + 2, y + 7)
+            box = _box(node.item.step if node.item else NO_STEP, x - 2, y - 8, round(x + node.label_px) + 2, y + 7)
             layers[look, is_ring].items.append(box)
     return [*_band(scene, 0, scene.height), *layers.values()]

@@ -29,12 +29,16 @@ async function draw(look) {
   const ranking = sheet.rankings?.[(state.focus ?? step) - 1];
   byId("sentence").textContent = sheet.sentences[step];
   byId("position").textContent = `step ${step} of ${slider.max}`;
-  byId("mode").textContent = state.asText ? "Show as a tree" : "Show as text";
+  byId("mode").textContent = state.asText ? "Show as a tree" : "Read the best text";
   byId("fold").hidden = !state.unfolded;
-  const frame = { ranking, selected: state.selected, step: sheet.depths ? step : Infinity };
+  const frame = { ranking, selected: state.selected, step: step < Number(slider.max) ? step : Infinity };
   frame.lists = step === Number(slider.max) ? sheet.lists : "";
   const focus = sheet.depths?.[state.focus ?? step] ?? sceneOnShow().focus;
-  await viewer.show(state.asText ? { ...frame, prose: sheet.prose } : { ...frame, scene: { ...sceneOnShow(), focus } }, look);
+  const scene = { ...sceneOnShow(), focus };
+  for (const part of focus === sceneOnShow().focus ? [] : ["tree", "chart"]) {
+    scene[part] = scene[part].filter(({ style }) => style.uid !== "focus");
+  }
+  await viewer.show(state.asText ? { ...frame, prose: sheet.prose } : { ...frame, scene }, look);
   if (state.asText) {
     viewer.prose.querySelectorAll("[data-do]").forEach((token, i) => {
       token.hidden = i >= sheet.depths[step] && step < Number(slider.max);
@@ -56,7 +60,8 @@ function act(target) {
   const [step, x, y] = find();
   if (kind === "fold") state.unfolded = true;
   else if (kind === "step") state.focus = Number(key);
-  else if (kind !== "from") Object.assign(state, { selected: `node:${key}`, focus: step || state.focus });
+  else Object.assign(state, { selected: `node:${key}`, focus: step || state.focus });
+  if (kind === "text" && !sheet.isSingle) state.asText = false; // the page has only the best text as prose
   draw(kind !== "fold" && x ? { x, y, centre: true } : undefined);
 }
 
@@ -71,7 +76,7 @@ slider.oninput = follow;
 byId("back").onclick = () => move(-1);
 byId("next").onclick = () => move(1);
 byId("mode").onclick = () => {
-  state.asText = !state.asText;
+  Object.assign(state, { asText: !state.asText, selected: undefined });
   follow();
 };
 byId("fold").onclick = () => {

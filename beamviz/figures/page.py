@@ -17,7 +17,7 @@ from beamviz.figures.layout import layout
 from beamviz.figures.ledger import ledger_of
 from beamviz.figures.listing import both_results, settings_table, text_list
 from beamviz.figures.prose import is_single, prose
-from beamviz.figures.ranking import rivals, step_ranking
+from beamviz.figures.ranking import Ranking, rivals, step_ranking
 from beamviz.figures.scene import Rival, View
 from beamviz.record.record import Record
 from beamviz.record.vocabulary import visible
@@ -57,15 +57,17 @@ def _branch(name: str, record: Record) -> dict[str, Any]:
     ledger, last = ledger_of(record), len(record.steps)
     view = replace(View.of(record, last), rows=_ROWS, texts=None)
     leader = ledger.items[record.leader(last)]
-    if is_single(record):
-        rankings = [rivals(record, item) for item in list(leader.lineage())[::-1]]
-    else:
-        fall = view.focus
-        rankings = [step_ranking(record, ledger, n, view.wanted if n == fall else None) for n in range(1, last + 1)]
+    single, items = is_single(record), list(leader.lineage())[::-1]
+    rankings = [
+        step_ranking(record, ledger, number, view.wanted if number == view.focus else None)
+        if number == view.focus or not single or number > len(items)
+        else _inert(rivals(record, items[number - 1]))
+        for number in range(1, last + 1)
+    ]
     answers = {(answer.text, answer.tokens): record.fullest(answer) for answer in record.explanations}
     return _sheet(name, record, view) | {
-        "prose": prose_frame(prose(record, leader)),
-        "isSingle": is_single(record),
+        "prose": prose_frame(prose(record, leader), "its rivals" if single else "its step"),
+        "isSingle": single,
         "rankings": rankings,
         "lists": text_list(record, last),
         "sentences": [step_sentence(record, position) for position in range(last + 1)],
@@ -73,6 +75,11 @@ def _branch(name: str, record: Record) -> dict[str, Any]:
         "position": record.position or last,
         "answers": [visible(str(answer)) for answer in answers.values()],
     }
+
+
+def _inert(ranking: Ranking) -> Ranking:
+    """Without a model, no rival can be gone on from."""
+    return Ranking(ranking.title, [row._replace(target="") for row in ranking.rows])
 
 
 def _comparison(record: Record, rival: Rival, sentence: str) -> dict[str, Any]:

@@ -53,7 +53,8 @@ def _stretches(scene: Scene, columns: range, room: float) -> Iterator[tuple[int,
         crossing = [depth for depth, right in notes if first < depth < stop and right > edges[stop]]
         if stop < last and crossing:
             stop = min(crossing)
-        yield edges[first], edges[stop]
+        ends = [math.ceil(right) for depth, right in notes if first <= depth < stop] if stop == last else []
+        yield edges[first], max([edges[stop], *ends])
         first = stop
 
 

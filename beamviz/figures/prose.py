@@ -27,7 +27,7 @@ def prose(record: Record, end: Item, selected: int | None = None) -> str:
         text = characters.decode(vocabulary.piece(item.token), final=item is end)
         text = decode_bytes(text.encode("utf-8", "surrogateescape"))
         text = text.removeprefix(" ") if item.depth == 1 and vocabulary.trims else text
-        if ban := banned.get(item.parent):
+        if (ban := banned.get(item.parent)) and ban.log_prob > item.log_prob and item.depth > len(forced):
             parts.append(f'<del data-tip="banned by you">{_shown(vocabulary.name(ban.token))}</del>')
         kinds = ["bv-special"] if item.token in vocabulary.special else []
         kinds += ["bv-forced"] if forced[item.depth - 1 : item.depth] == (item.token,) else []

@@ -87,7 +87,7 @@ class Node:
     @property
     def width(self) -> float:
         """The width of the label and of what is raised behind it."""
-        raised = self.badge + self.fold
+        raised = f"{self.badge} {self.fold}".strip()
         return text_px(self.label) + (2 + text_px(raised, style.SMALL_PX) if raised else 0)
 
     @property
@@ -96,6 +96,8 @@ class Node:
         return self.row * style.ROW_PX + style.ROW_PX // 2 + 3
 
 
+#: Stands for the step that adds a mark, where no step does: the page shows it only at the end.
+NO_STEP = 2**30
 #: A line in the score chart, into a column: its look, the column, the step that took it, and its two heights.
 Slope = tuple[Look, int, int, float, float]
 

@@ -49,7 +49,9 @@ class Desk:
 
     def follow(self) -> None:
         """Let the view follow the cursor again."""
-        self.view.rival = self.comparison = self.reading = None
+        self.view.rival = self.comparison = None
+        if self.reading is not None and not self.reading.end and self.reading.step < self.record.position:
+            self.reading = None  # it was a live beam, which the search has left behind
         self.look_at(None)
 
     def look_at(self, step: int | None, key: int | None = None) -> None:
@@ -126,7 +128,9 @@ class Desk:
 
     def text_end(self) -> Item:
         """The last token of the text in the text view."""
-        return self.reading or ledger_of(self.record).items[self.record.leader(self.record.position)]
+        position = self.record.position
+        written = (item for item in self.reading.lineage() if item.step <= position) if self.reading else iter(())
+        return next(written, None) or ledger_of(self.record).items[self.record.leader(position)]
 
     def pick_text(self, key: int) -> None:
         """Pick a result out in the tree, and read it in the text view."""

@@ -23,7 +23,9 @@ def explore(model: Any, prompt: Any = None, tokenizer: Any = None, device: Any =
     of a saved search, and then its model if it is to go on. The widget's ``search`` attribute is the branch on show.
     """
     if isinstance(model, str | os.PathLike) and (os.path.isfile(model) or os.fspath(model).endswith(".beamviz")):
-        return Explorer(load(model, prompt, tokenizer, device, **settings))
+        with _loading(prompt or settings.get("model")):
+            search = load(model, prompt, tokenizer, device, **settings)
+        return Explorer(search)
     is_made = isinstance(model, Search | Runs)
     if is_made and (settings or any(value is not None for value in (prompt, tokenizer, device))):
         raise TypeError("explore(search) takes no other arguments; to change settings, use search.fork(...).")

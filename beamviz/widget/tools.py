@@ -155,8 +155,9 @@ class ShareTool:
         self.widget = w.VBox([row(*buttons), self.call])
 
     def _save(self, suffix: str) -> None:
-        shown = self._desk.comparison or self._desk.search
-        write = {".beamviz": self._desk.search.save, ".html": shown.to_html}.get(suffix, shown.to_image)
+        search, both = self._desk.search, self._desk.comparison
+        draw = both.to_image if both else functools.partial(search.to_image, wanted=self._desk.view.wanted is not None)
+        write = {".beamviz": search.save, ".html": (both or search).to_html}.get(suffix, draw)
         with tempfile.TemporaryDirectory() as folder:
             write(path := Path(folder, f"search{suffix}"))
             self._canvas.download(path.name, path.read_bytes())
