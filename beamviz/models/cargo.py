@@ -1,0 +1,44 @@
+"""The one trip to the device that each step makes."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_TORCH = {np.dtype(np.int64): torch.int64, np.dtype(np.float32): torch.float32, np.dtype(bool): torch.bool}
+_ALIGN = 8  # bytes
+
+
+class Cargo:
+    """Host arrays that are wanted on a device. They cross with others in `send`, or else when first read."""
+
+    def __init__(self, device: torch.device, **arrays: np.ndarray) -> None:
+        self.device, self.arrays = device, arrays
+        self.tensors: dict[str, Tensor] | None = None
+
+    def __getitem__(self, name: str) -> Tensor:
+        if self.tensors is None:
+            send([self])
+        assert self.tensors is not None
+        return self.tensors[name]
+
+
+def send(cargos: Iterable[Cargo]) -> None:
+    """Copy to their device, in a single transfer, the cargos that have not crossed yet."""
+    waiting = [cargo for cargo in dict.fromkeys(cargos) if cargo.tensors is None]
+    if not waiting:
+        return
+    arrays = [array for cargo in waiting for array in cargo.arrays.values()]
+    sizes = [-(-array.nbytes // _ALIGN) * _ALIGN for array in arrays]
+    packed, offset = np.empty(sum(sizes), np.uint8), 0
+    for array, size in zip(arrays, sizes, strict=True):
+        packed[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+        offset += size
+    parts = iter(torch.from_numpy(packed).to(waiting[0].device).split(sizes))
+    for cargo in waiting:
+        cargo.tensors = {name: _read(next(parts), array) for name, array in cargo.arrays.items()}
+
+
+def _read(data: Tensor, like: np.ndarray) -> Tensor:
+    return (data if len(data) == like.nbytes else data[: like.nbytes]).view(_TORCH[like.dtype]).view(like.shape)
