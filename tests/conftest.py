@@ -71,3 +71,15 @@ def page(browser):
     shut_down_kernel(page)
     page.close()
     assert problems == []
+
+
+@pytest.fixture
+def passes_run(monkeypatch):
+    """The number of tokens in each pass of the shared-prefix path."""
+    from beamviz.models.fast.shadow import Shadow
+
+    counts, forward = [], Shadow.forward
+    monkeypatch.setattr(
+        Shadow, "forward", lambda self, ids, *rest: counts.append(len(ids)) or forward(self, ids, *rest)
+    )
+    return counts

@@ -1,5 +1,9 @@
 """When the shared-prefix path is taken, what it saves, and the discipline about devices."""
 
+import sys
+import traceback
+from pathlib import Path
+
 import pytest
 import torch
 import transformers as tf
@@ -7,8 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import beamviz
 from beamviz import Search
-from beamviz.models.fast import kernels
-from beamviz.models.fast.cache import TreeCache
+from beamviz.models.fast import attention, kernels, passes, replay, tuning
 from beamviz.strategies.topk import top_tokens
 from tests import tiny
 from tests.test_fork import STRATEGIES
@@ -40,11 +43,9 @@ def runner_of(search):
     return search._engine.stepper.session.runner
 
 
-@pytest.mark.parametrize(
-    ("kind", "words"), [("sliding_mistral", "sliding window"), ("bloom", "bloom"), ("mamba", "mamba")]
-)
+@pytest.mark.parametrize(("kind", "words"), [("bloom", "first-use check"), ("mamba", "first-use check|another kind")])
 def test_falls_back_and_says_why(kind, words):
-    with pytest.warns(UserWarning, match=f"fast=True has no effect.*{words}"):
+    with pytest.warns(UserWarning, match=f"fast=True has no effect.*({words})"):
         assert Search(tiny.model(kind), [4], fast=True).execution.path == "reference"
 
 
@@ -70,10 +71,20 @@ def test_a_users_hook_is_honoured():
 
 
 def test_the_first_use_check_catches_a_wrong_tree(monkeypatch):
-    visible = TreeCache.visible
-    monkeypatch.setattr(TreeCache, "visible", lambda self, paths: visible(self, paths) | (self.positions > 2))
+    block = attention.Block
+    monkeypatch.setattr(passes, "Block", lambda a, b, places, sees, rest: block(a, b, places, None, rest))
     assert "first-use check" in Search(tiny.build("llama"), [4]).execution.reason
     assert Search(tiny.build("llama"), [4]).execution.path == "reference"
+
+
+def test_the_first_use_check_runs_past_a_long_window():
+    mistral, llama = tiny.build("sliding_mistral"), tiny.build("llama")
+    mistral.config.sliding_window = llama.config.sliding_window = 40
+    search = Search(mistral, [4, 5], max_new_tokens=60, min_new_tokens=60).run()
+    assert search.execution.path == "shared_prefix"
+    assert search.verify()
+    # Llama's mask knows no window, but generate's cache then has one.
+    assert "differed" in Search(llama, [4, 5]).execution.reason
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
@@ -85,6 +96,7 @@ def test_every_kernel_and_weights_edited_in_place(name, kind, monkeypatch):
         search = Search(model, [4, 5, 6], max_new_tokens=6).run()
         assert search.execution.path == "shared_prefix"
         assert search.verify()
+        assert set(runner_of(search).shadow.tuner.choices.values()) == {name}
         for weight in model.parameters():
             weight.data[3] *= -4
 
@@ -98,6 +110,22 @@ def test_a_faulty_kernel_is_passed_over(fault, monkeypatch):
     search = Search(wide_model(), [4, 5, 6], max_new_tokens=6).run()
     assert search.execution.path == "shared_prefix"
     assert search.verify()
+    assert runner_of(search).shadow.tuner.broken == {"packed"}
+
+
+def test_choices_are_remembered_and_packing_waits_until_it_pays(monkeypatch, tmp_path):
+    def tuner_after(steps):
+        return runner_of(Search(wide_model(), [4, 5], max_new_tokens=steps, min_new_tokens=steps).run()).shadow.tuner
+
+    monkeypatch.delenv("BEAMVIZ_KERNELS", raising=False)
+    monkeypatch.setattr(tuning, "MEMORY", tmp_path / "cache" / "kernels.json")
+    first = tuner_after(20)
+    assert first.choices
+    assert not any(layer.packed is not None for layer in first.layers)
+    assert tuner_after(2).choices.items() >= first.choices.items()
+    assert any(layer.packed is not None for layer in tuner_after(tuning.PACK_AFTER + 5).layers)
+    tuning.MEMORY.write_text("[damaged")
+    assert not tuner_after(20).broken
 
 
 def test_the_cache_holds_the_prompt_once_and_drops_dead_branches():
@@ -110,19 +138,16 @@ def test_the_cache_holds_the_prompt_once_and_drops_dead_branches():
     assert len(runner_of(search).cache.node_keys) < 120 + 8 * 118 / 2
 
 
-def test_a_fork_runs_only_new_nodes(monkeypatch):
+def test_a_fork_runs_only_new_nodes(passes_run):
     search = Search(tiny.model("llama"), list(range(3, 23)), max_new_tokens=8, suppress_tokens=[2]).run()
-    counts, append = [], TreeCache.append
-    monkeypatch.setattr(TreeCache, "append", lambda self, keys, at: counts.append(len(keys)) or append(self, keys, at))
+    passes_run.clear()
     search.seek(5).fork(repetition_penalty=1.5).run()
-    assert counts == [4, 4, 4]
+    assert passes_run == [4, 4, 4]
 
 
 def test_one_copy_of_the_cross_attention_cache():
     search = Search(tiny.model("t5"), list(range(3, 20)), num_beams=6).run()
-    assert {layer.keys.shape for layer in runner_of(search)._model_cache.cross_attention_cache.layers} == {
-        (1, 4, 17, 8)
-    }
+    assert {keys.shape for keys, _ in runner_of(search).cache.source.values()} == {(1, 4, 17, 8)}
 
 
 @pytest.mark.parametrize("vocab", [5, 3072, 50_257])
@@ -153,41 +178,98 @@ def test_no_tensor_is_made_off_its_device(settings, kind, fast):
     assert tiny.pairs(search) == tiny.pairs(expected)
 
 
-class HostReads(TorchFunctionMode):
-    """Counts reads of whatever derives from the model's weights, which on a GPU would each wait for the device."""
+class Transfers(TorchFunctionMode):
+    """Lists what would cross between host and device. Every tensor counts as the device's unless made `ON_HOST`."""
 
-    READS = ("cpu", "item", "tolist", "numpy", "nonzero", "masked_select", "unique", "__bool__", "__int__", "__float__")
+    #: The map, the generator's state, and the look at those weights that are on the host.
+    ON_HOST = ("store/tree.py", "store/map.py", "search/randomness.py", "models/stamp.py")
+    READS = ("cpu", "item", "tolist", "numpy", "nonzero", "masked_select", "unique", "equal")
+    READS += ("__bool__", "__int__", "__float__", "__index__", "__array__")
 
-    def __init__(self, model):
+    def __init__(self):
         super().__init__()
-        self.tainted = {id(weight): weight for weight in model.parameters()}
-        self.reads = []
+        self.seen, self._on_host = [], []
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        inputs = [x for arg in args for x in (arg if isinstance(arg, list | tuple) else [arg])]
-        if any(id(x) in self.tainted for x in inputs):
-            masks = func.__name__.endswith("etitem__") and any(
-                getattr(x, "dtype", None) == torch.bool for x in inputs[1:]
-            )
-            if func.__name__ in self.READS or masks:
-                self.reads.append(func.__name__)
-                return result.clone() if func.__name__ == "cpu" else result  # a copy, as it would be from a GPU
-            outputs = result if isinstance(result, tuple) else [result]
-            self.tainted |= {id(x): x for x in outputs if isinstance(x, torch.Tensor)}
+        result, name = func(*args, **(kwargs or {})), func.__name__
+        if any(place in file for file in _callers() for place in self.ON_HOST):
+            self._on_host.append(result)
+            return result
+        indices = [x for arg in args[1:2] for x in (arg if isinstance(arg, tuple) else [arg])]
+        if name in self.READS or (
+            name.endswith("etitem__") and any(getattr(x, "dtype", 0) == torch.bool for x in indices)
+        ):
+            if not any(args[0] is known for known in self._on_host):
+                self.seen.append("read")
+                self._on_host.append(result := result.clone() if name == "cpu" else result)
+        elif name in ("tensor", "new_tensor") or (name == "to" and args[0].dtype == torch.uint8):
+            self.seen.append("upload")
         return result
+
+
+def _callers():
+    return [Path(frame.f_code.co_filename).as_posix() for frame, _ in traceback.walk_stack(sys._getframe())]
+
+
+def transfers(search):
+    search.step()
+    with Transfers() as mode:
+        search.step(), search.step()
+    return mode.seen
 
 
 @pytest.mark.parametrize("fast", [False, None])
 @pytest.mark.parametrize("settings", [{}, {"num_beams": 1}, {"do_sample": True}, *STRATEGIES])
 def test_one_host_read_per_step(settings, fast):
-    model = tiny.model("llama")
-    search = Search(model, [4, 5], fast=fast, max_new_tokens=8, **RULES, **settings)
-    with HostReads(model) as mode:
-        search.step()
-        mode.reads.clear()
-        search.step(), search.step()
-    assert mode.reads == ["cpu", "cpu"]
+    search = Search(tiny.model("llama"), [4, 5], fast=fast, max_new_tokens=8, **RULES, **settings)
+    assert transfers(search).count("read") == 2
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "t5", "bart"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"num_beams": 1}, {"num_beams": 1, "do_sample": True, "num_return_sequences": 9}]
+)
+def test_one_upload_per_step(settings, kind):
+    search = Search(tiny.model(kind), [4, 5], max_new_tokens=8, min_new_tokens=8, **settings)
+    assert transfers(search) == ["upload", "read"] * 2
+
+
+def bucketed_search(kind, **settings):
+    """A search that pads its steps to buckets, as it would on a GPU."""
+    search = Search(tiny.build(kind), [4, 5, 6], max_new_tokens=12, min_new_tokens=12, num_beams=3, **settings)
+    runner_of(search).shadow.replays = True
+    runner_of(search).release()
+    return search
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "sliding_mistral", "t5", "bart"])
+def test_the_step_compiles_whole_and_once_for_a_bucket(kind, monkeypatch):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    monkeypatch.setattr(replay, "recorded", lambda step, *_: torch.compile(step, backend=backend, fullgraph=True))
+    assert bucketed_search(kind).run().verify()
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("is_faithful", [True, False])
+def test_a_recorded_step_is_replayed_only_if_it_agrees(is_faithful, monkeypatch):
+    replays = []
+    monkeypatch.setattr(replay, "record", lambda run, _: lambda: replays.append(1) or run() * (1 if is_faithful else 2))
+    search = bucketed_search("llama").run()
+    assert search.verify()
+    assert (len(replays), runner_of(search).shadow.replays) == ((10, True) if is_faithful else (1, False))
+
+
+@cuda
+def test_steps_are_replayed_on_cuda():
+    search = Search(tiny.build("llama").cuda(), [4, 5], max_new_tokens=12, min_new_tokens=12).run()
+    assert search.verify()
+    assert all(runner_of(search).cache.replays.values())
 
 
 @cuda
@@ -226,9 +308,5 @@ def test_the_map_on_cuda():
 
 def test_an_audit_does_not_choose_kernels_by_timing(monkeypatch):
     monkeypatch.delenv("BEAMVIZ_KERNELS", raising=False)
-    offered = []
-    race = kernels.Tuner._race
-    monkeypatch.setattr(kernels.Tuner, "_race", lambda self, *args: offered.append(self._names) or race(self, *args))
-    beamviz.audit(wide_model(), [([4, 5], [6])], max_new_tokens=3, progress=False)
-    assert offered
-    assert all(len(names) == 1 for names in offered)
+    report = beamviz.audit(wide_model(), [([4, 5], [6])], max_new_tokens=3, progress=False)
+    assert set(runner_of(report.search(0)).shadow.tuner.choices.values()) == {"packed"}

@@ -132,7 +132,7 @@ def test_an_interrupt_leaves_the_last_whole_step(kind, place, error, monkeypatch
         "forward",
     )
     targets = {"layer": in_layer, "rule": (tf.TopKLogitsWarper, "__call__"), "record": (PrefixTree, "add")}
-    owner, name = targets.get(place) or ((TreeCache, "update") if kind != "mamba" else in_layer)
+    owner, name = targets.get(place) or ((TreeCache, "append") if kind != "mamba" else in_layer)
     original = getattr(owner, name)
 
     def fail_afterwards(*args, **kwargs):

@@ -1,5 +1,6 @@
 """A plain function, or a `CachingModel`, dressed as a model so that `generate` can prepare and check its search."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -45,7 +46,7 @@ class FunctionModel(PreTrainedModel, GenerationMixin):
         if isinstance(function, CachingModel):
             logits = function.next_logits(ids, self._paths(ids) if paths is None else paths)
         else:
-            logits = function(ids)
+            logits = self._call(function, ids)
         if not isinstance(logits, Tensor | np.ndarray | list):
             raise TypeError(f"The model function must return a tensor of logits, not {type(logits).__name__}.")
         logits = torch.as_tensor(logits, dtype=torch.float32, device=ids.device)
@@ -68,14 +69,28 @@ class FunctionModel(PreTrainedModel, GenerationMixin):
         """See `Runner`."""
         raise ValueError("A plain function has no hidden states; look-alike beams need a transformers model.")
 
-    def logits_along(self, ids: Tensor, count: int) -> Tensor:
+    def logits_along(self, tokens: Sequence[int], count: int) -> Tensor:
         """See `Runner`."""
+        ids = torch.tensor([[*self._prompt, *tokens]], device=self.device)
         ends = range(ids.shape[1] - count + 1, ids.shape[1] + 1)
         return torch.cat([self.next_logits(ids[:, :end], None) for end in ends])
+
+    def release(self) -> None:
+        """See `Runner`."""
 
     def forward(self, input_ids: Tensor, **_: Any) -> Any:
         """What `generate` calls."""
         return CausalLMOutputWithPast(logits=self.next_logits(input_ids, None)[:, None])
+
+    def _call(self, function: Any, ids: Tensor) -> Any:
+        try:
+            return function(ids)
+        except RuntimeError as error:
+            if "device" not in str(error):
+                raise
+            raise ValueError(
+                f"The model function failed on ids that are on {ids.device}; name its own with device=. {error}"
+            ) from error
 
     def _paths(self, ids: Tensor) -> np.ndarray:
         keys = [ids.new_full((len(ids),), root_key(self._prompt))]

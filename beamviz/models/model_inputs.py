@@ -9,6 +9,7 @@ from beamviz.models.compat import cache_in
 
 _TEXT = {"use_cache", "logits_to_keep", "encoder_outputs", "token_type_ids", "attention_mask", "position_ids"}
 _TEXT |= {"decoder_attention_mask", "decoder_position_ids"}
+_COUNTING = ("capacity", "index_topk", "temperature_tuning")
 
 
 def first_row(inputs: dict[str, Any], rows: int) -> dict[str, Any] | None:
@@ -35,7 +36,17 @@ def unusual(inputs: dict[str, Any]) -> set[str]:
 
 def rope_changes_with_length(config: Any) -> bool:
     """Whether the position encoding of early tokens depends on how many follow them in the same pass."""
-    return (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [part.get("rope_type") for part in (rope, *rope.values()) if isinstance(part, dict)]  # by kind of layer
+    return "dynamic" in kinds or "longrope" in kinds
+
+
+def depends_on_company(config: Any) -> str | None:
+    """Why a token's logits may depend on how many others are in its pass, which only long passes would show."""
+    if rope_changes_with_length(config):
+        return "the model's position encoding changes with the length"
+    counted = (name for name, value in vars(config).items() if value and any(part in name for part in _COUNTING))
+    return next((f"its {name} counts the tokens in a pass" for name in counted), None)
 
 
 def may_take_one_pass(model: Any, inputs: dict[str, Any], length: int) -> bool:

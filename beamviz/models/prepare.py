@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
+from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
+from transformers.modeling_outputs import BaseModelOutput
 
 from beamviz.models.alterations import TRANSIENT, foreign_hooks, refuse_transient_adapters
 from beamviz.models.calling import own_call
@@ -54,6 +55,7 @@ class Prepared:
     vocab_size: int
     is_function: bool
     shows_scores: bool
+    defers_encoder: bool = False  # the encoder's output in `model_kwargs` is empty, and the runner must make it
 
 
 class _Start(Exception):
@@ -121,8 +123,8 @@ def call_keywords(subject: Subject, model: Any, prompt: Prompt, settings: Settin
 
 
 @no_gradients
-def prepare(subject: Subject, prompt: Prompt, settings: Settings) -> Prepared:
-    """Run `generate` up to its loop. That runs the encoder, if there is one, and nothing else."""
+def prepare(subject: Subject, prompt: Prompt, settings: Settings, *, defer_encoder: bool = False) -> Prepared:
+    """Run `generate` up to its loop. That runs nothing but the encoder, if there is one and it is not deferred."""
     model = subject.model
     if subject.is_function:
         model = FunctionModel(model, prompt.inputs["input_ids"][0].tolist(), subject.device)
@@ -131,6 +133,9 @@ def prepare(subject: Subject, prompt: Prompt, settings: Settings) -> Prepared:
     _check_token_ids(settings, vocab_size)
     _check_lengths(model, prompt, settings)
     keywords = call_keywords(subject, model, prompt, settings)
+    if defer_encoder:
+        nothing = torch.zeros((*prompt.inputs["input_ids"].shape, 0), device=subject.device)
+        keywords["encoder_outputs"] = BaseModelOutput(last_hidden_state=nothing)
     relay = Relay()
     if keywords.get("prefix_allowed_tokens_fn"):
         keywords["prefix_allowed_tokens_fn"] = relay
@@ -166,7 +171,15 @@ def prepare(subject: Subject, prompt: Prompt, settings: Settings) -> Prepared:
         vocab_size=vocab_size,
         is_function=subject.is_function,
         shows_scores=settings.shows_scores,
+        defers_encoder=defer_encoder,
     )
+
+
+def can_defer_encoder(subject: Subject, prompt: Prompt) -> bool:
+    """Whether `generate` would only hand ids to the encoder, and its output on to the loop."""
+    is_text = prompt.inputs.keys() - {"attention_mask", "decoder_input_ids"} == {"input_ids"}
+    is_plain = getattr(type(subject.model), "generate", None) is GenerationMixin.generate
+    return prompt.encoder_decoder and is_text and is_plain
 
 
 def _check_token_ids(settings: Settings, size: int) -> None:

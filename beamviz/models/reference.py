@@ -1,6 +1,7 @@
 """The reference path: the model's own cache and inputs, a row per beam, carried from step to step as in `generate`."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,8 +18,8 @@ _PROBE = 3  # tokens
 class ReferenceRunner:
     """Runs any model that `generate` can. It uses three hooks that models override and that have no public twin."""
 
-    def __init__(self, prepared: Prepared) -> None:
-        self.model, self._prepared = prepared.model, prepared
+    def __init__(self, prepared: Prepared, start: tuple[int, ...] | None = None) -> None:
+        self.model, self.prepared, self._start = prepared.model, prepared, start or prepared.prompt.start
         self._prompt_length = len(prepared.prompt.start)
         self._caches = bool(prepared.model_kwargs.get("use_cache"))
         self._inputs: dict[str, Any] = {}  # what generate calls model_kwargs, with the cache
@@ -41,7 +42,7 @@ class ReferenceRunner:
             self._inputs = self._extended(ids)
             logits = self._forward(ids, first=True)
         else:
-            logits = self._token_by_token(ids, 1)[0]
+            logits = self.token_by_token(ids, 1)[0]
         self._held = request.paths[:, -1].tolist()
         return logits
 
@@ -49,31 +50,36 @@ class ReferenceRunner:
         """See `Runner`."""
         return head_input(self.model, lambda: self.run(request))[:, -1]
 
-    def logits_along(self, ids: Tensor, count: int) -> Tensor:
+    def logits_along(self, tokens: Sequence[int], count: int) -> Tensor:
         """See `Runner`."""
+        ids = torch.tensor([[*self._start, *tokens]], dtype=torch.int64, device=self.prepared.device)
         if self._one_pass_will_do(ids):
-            return self.in_one_pass(ids, count)
-        return torch.cat(ReferenceRunner(self._prepared)._token_by_token(ids, count))
+            return self._in_one_pass(ids, count)
+        return torch.cat(ReferenceRunner(self.prepared).token_by_token(ids, count))
 
-    def in_one_pass(self, ids: Tensor, count: int) -> Tensor:
+    def release(self) -> None:
+        """See `Runner`."""
+        self._inputs, self._held, self._left_in_modules = {}, [], []
+
+    def _in_one_pass(self, ids: Tensor, count: int) -> Tensor:
         """`logits_along` for a model that is known to be causal."""
         inputs = self._extended(ids) | {"use_cache": False}
         inputs = {name: value for name, value in inputs.items() if name not in cache_in(inputs)}
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = count
-        inputs = self._prepared.prepare_inputs(ids, is_first_iteration=True, **inputs)
+        inputs = self.prepared.prepare_inputs(ids, is_first_iteration=True, **inputs)
         return torch.as_tensor(self.model(**inputs, return_dict=True).logits[0, -count:], device=ids.device).float()
 
     def _one_pass_will_do(self, ids: Tensor) -> bool:
         """Whether one pass over `ids` gives what `generate` gets token by token. XLNet, for one, looks ahead."""
         count = min(_PROBE, ids.shape[1] - self._prompt_length)
-        if not count or not may_take_one_pass(self.model, self._prepared.model_kwargs, ids.shape[1]):
+        if not count or not may_take_one_pass(self.model, self.prepared.model_kwargs, ids.shape[1]):
             return False
         if self._agrees is not None:
             return self._agrees
         probe = ids[:1, : self._prompt_length + count]
-        expected = torch.cat(ReferenceRunner(self._prepared)._token_by_token(probe, count + 1))
-        got = self.in_one_pass(probe, count + 1)
+        expected = torch.cat(ReferenceRunner(self.prepared).token_by_token(probe, count + 1))
+        got = self._in_one_pass(probe, count + 1)
         agrees = got.shape == expected.shape and bool((got - expected).abs().max() <= tolerance(self.model, expected))
         self._agrees = agrees if count == _PROBE else None
         return agrees
@@ -88,7 +94,7 @@ class ReferenceRunner:
             return None
         return [row if self._held[row] == key else row_of[key] for row, key in enumerate(wanted)]
 
-    def _token_by_token(self, ids: Tensor, count: int) -> list[Tensor]:
+    def token_by_token(self, ids: Tensor, count: int) -> list[Tensor]:
         """Start again from the prompt; the logits after each of the last `count` tokens."""
         self._inputs = self._expanded(len(ids))
         found: list[Tensor] = []
@@ -97,9 +103,10 @@ class ReferenceRunner:
         return found
 
     def _reorder(self, rows: list[int], device: torch.device) -> None:
-        if rows == list(range(len(rows))):
-            return
-        order = torch.tensor(rows, device=device)
+        if rows != list(range(len(rows))):
+            self._reorder_cache(torch.tensor(rows, device=device))
+
+    def _reorder_cache(self, order: Tensor) -> None:
         for name, cache in cache_in(self._inputs).items():
             if hasattr(self.model, "_reorder_cache"):
                 self._inputs[name] = self.model._reorder_cache(cache, order)
@@ -112,7 +119,7 @@ class ReferenceRunner:
         model, length = self.model, 1 if self._caches and not first else None
         for module, name, state in () if first else self._left_in_modules:
             setattr(module, name, state)
-        inputs = self._prepared.prepare_inputs(
+        inputs = self.prepared.prepare_inputs(
             ids, next_sequence_length=length, is_first_iteration=first, **self._inputs
         )
         outputs = model(**inputs, return_dict=True)
@@ -131,7 +138,7 @@ class ReferenceRunner:
 
     def _expanded(self, rows: int) -> dict[str, Any]:
         """The prompt's inputs with an empty cache, copied to so many rows."""
-        prepared = self._prepared
+        prepared = self.prepared
         inputs = {name: _own_copy(value) for name, value in prepared.model_kwargs.items()}
         inputs |= copy.deepcopy(cache_in(prepared.model_kwargs))
         start = torch.tensor([prepared.prompt.start], dtype=torch.int64, device=prepared.device)

@@ -1,19 +1,41 @@
 """How a search gets its logits: it makes a `Request`, and a `Runner` answers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
+
+from beamviz.models.cargo import Cargo
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """Prefixes of equal length: their `ids` ``[n, prompt + t]``, and their keys from the root down, ``[n, 1 + t]``."""
+    """Prefixes of equal length: their keys from the root down, ``[n, 1 + t]``, and their `tokens`, ``[n, t]``.
 
-    ids: Tensor
+    `cargo` has what the step needs on the device, for a runner to take along. With a `count`, the logits are wanted
+    after so many of each row's last nodes; only the shared-prefix path takes that.
+    """
+
     paths: np.ndarray
+    tokens: np.ndarray
+    cargo: Cargo
+    count: int = 1
+
+    @classmethod
+    def of(
+        cls, start: Sequence[int], paths: np.ndarray, tokens: np.ndarray, device: torch.device, **more: np.ndarray
+    ) -> "Request":
+        """The request for what follows a prompt's ids."""
+        prompt = np.broadcast_to(np.array(start, np.int64), (len(tokens), len(start)))
+        return cls(paths, tokens, Cargo(device, ids=np.concatenate([prompt, tokens], 1), **more))
+
+    @property
+    def ids(self) -> Tensor:
+        """``[n, prompt + t]``, on the device."""
+        return self.cargo["ids"]
 
 
 class Runner(Protocol):
@@ -35,8 +57,12 @@ class Runner(Protocol):
         """``[n, hidden]``: what the output layer sees after each prefix. The prefixes must be distinct."""
         ...
 
-    def logits_along(self, ids: Tensor, count: int) -> Tensor:
-        """``[count, vocab]``: the logits after each of the last `count` tokens of one row. The cache is left alone."""
+    def logits_along(self, tokens: Sequence[int], count: int) -> Tensor:
+        """``[count, vocab]``: the logits after each of the `count` longest prefixes of a generated text."""
+        ...
+
+    def release(self) -> None:
+        """Let go of what is cached."""
         ...
 
 

@@ -1,14 +1,16 @@
 """A model made ready for one search: what the layers above need, with no ``transformers`` name showing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from beamviz.models.fast.admission import Unsuited, shared_prefix_runner
-from beamviz.models.prepare import Prepared, prepare
+from beamviz.models.fast.admission import shared_prefix_runner
+from beamviz.models.fast.checking import Unsuited
+from beamviz.models.padding import PaddingRunner, may_pad
+from beamviz.models.prepare import Prepared, can_defer_encoder, prepare
 from beamviz.models.reference import ReferenceRunner
 from beamviz.models.runner import Request, Runner
 from beamviz.models.stamp import Stamp
@@ -16,8 +18,6 @@ from beamviz.models.subject import Subject
 from beamviz.record.record import Execution, Prompt
 from beamviz.record.settings import Settings
 from beamviz.store.modes import no_gradients
-
-_LARGEST_MASK = 2**26  # samples times their nodes
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +35,10 @@ class Session:
         """Where ids and scores live."""
         return self.subject.device
 
+    def starting_with(self, start: tuple[int, ...]) -> "Session":
+        """A session on the reference path that scores texts after other first ids than its own."""
+        return self if self.subject.is_function else replace(self, runner=ReferenceRunner(self.prepared, start))
+
     def ids(self, tokens: np.ndarray | Sequence[Sequence[int]]) -> Tensor:
         """Rows of generated tokens with the prompt before them, on the device."""
         rows = np.asarray(tokens, np.int64)
@@ -47,7 +51,7 @@ class Session:
     def logits_along(self, tokens: Sequence[int], count: int) -> Tensor:
         """``[count, vocab]``: the logits after each of the `count` longest prefixes of `tokens`."""
         self.stamp.confirm()
-        return self.runner.logits_along(self.ids([tokens]), count)
+        return self.runner.logits_along(tokens, count)
 
     @no_gradients
     def run(self, request: Request) -> Tensor:
@@ -56,14 +60,26 @@ class Session:
         return self.runner.run(request)
 
 
-def open_session(subject: Subject, prompt: Prompt, settings: Settings, parent: Session | None = None) -> Session:
-    """Prepare a search and choose its path. A fork that `parent`'s runner suits shares it, and so its cache."""
-    stamp = Stamp(subject.model) if parent is None else parent.stamp
+def open_session(
+    subject: Subject, prompt: Prompt, settings: Settings, parent: Session | None = None, stamp: Stamp | None = None
+) -> Session:
+    """Prepare a search and choose its path. A fork that `parent`'s runner suits shares it, and so its cache.
+
+    Searches that are made and run with no pause for the user may share a `stamp`.
+    """
+    stamp = stamp or (Stamp(subject.model) if parent is None else parent.stamp)
     stamp.confirm()
-    prepared = prepare(subject, prompt, settings)
+    # The shared-prefix path runs the encoder itself: once for all forks, and for many prompts at a time.
+    defers = can_defer_encoder(subject, prompt) and settings.fast is not False
+    prepared = prepare(subject, prompt, settings, defer_encoder=defers)
     if parent is not None and parent.prepared.prompt.start != prepared.prompt.start:
         raise ValueError("These settings change the decoder's first tokens, so they need a new Search, not a fork.")
     runner, path, reason = _choose_runner(subject, prepared, settings, stamp)
+    if defers and path == "reference":
+        prepared = prepare(subject, prompt, settings)
+        runner = ReferenceRunner(prepared)
+    if isinstance(runner, ReferenceRunner) and settings.fast is not False and may_pad(prepared):
+        runner = PaddingRunner(prepared)
     if parent is not None and path == parent.execution.path == "shared_prefix":
         runner = parent.runner
     dtype = "float32" if subject.is_function else str(prepared.model.dtype).removeprefix("torch.")
@@ -75,11 +91,9 @@ def _choose_runner(subject: Subject, prepared: Prepared, settings: Settings, sta
     """A runner, the name of its path, and the reason for it."""
     if subject.is_function:
         return prepared.model, "reference", "the model is a plain function"
-    if settings.samples**2 * prepared.max_steps > _LARGEST_MASK:
-        return ReferenceRunner(prepared), "reference", "the mask over so many samples would not fit in memory"
     try:
         runner = shared_prefix_runner(prepared, settings.fast, stamp.digest)
     except Unsuited as objection:
         return ReferenceRunner(prepared), "reference", str(objection)
     family = prepared.model.config.model_type
-    return runner, "shared_prefix", f"the {family} architecture suits it, and its first-use check agreed"
+    return runner, "shared_prefix", f"the {family} model passed its first-use check"

@@ -1,6 +1,6 @@
 """Notice that a model is no longer the one that a search began with, before its cache or packed weights are used."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -48,6 +48,13 @@ class Stamp:
             )
         self._owed, self._glanced = None, not thorough
 
+    def vouch_for(self, other: "Stamp") -> bool:
+        """Spare an equal stamp the look that this one has just taken."""
+        is_equal = other._model is self._model and self.digest is not None and other.digest == self.digest
+        if is_equal := is_equal and (other._setup, other._training) == (self._setup, self._training):
+            other._owed, other._glanced, other._counters = None, False, self._counters
+        return is_equal
+
     def change(self, thorough: bool = True) -> str | None:
         """What has changed, if anything."""
         if self._model.training and not self._training:  # the other way round is what a notice asks for
@@ -80,6 +87,16 @@ class Stamp:
             ],
             "a forward hook was added or removed": [id(hook) for _, hook in foreign_hooks(self._model)],
         }
+
+
+def confirm_all(stamps: Iterable[Stamp]) -> None:
+    """Take a thorough look for all, and only one for those that are equal."""
+    confirmed: list[Stamp] = []
+    for stamp in dict.fromkeys(stamps):
+        if not any(known.vouch_for(stamp) for known in confirmed[:4]):  # functions' stamps are never equal
+            stamp.expire()
+            stamp.confirm()
+            confirmed.insert(0, stamp)
 
 
 def _lasting_buffers(model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:

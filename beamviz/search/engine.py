@@ -14,6 +14,7 @@ from beamviz.models.options import resolve
 from beamviz.models.oracle import Call
 from beamviz.models.runner import Request
 from beamviz.models.session import Session, open_session
+from beamviz.models.stamp import Stamp
 from beamviz.models.subject import Subject
 from beamviz.models.usercode import Holdings, hold
 from beamviz.record.entries import Frontier, distinct, final_score, is_real, no_entries
@@ -65,12 +66,17 @@ class Engine:
 
     @classmethod
     def create(
-        cls, subject: Subject, source: Source, given: Mapping[str, Any], known: Holdings | None = None
+        cls,
+        subject: Subject,
+        source: Source,
+        given: Mapping[str, Any],
+        known: Holdings | None = None,
+        stamp: Stamp | None = None,
     ) -> "Engine":
         """A new search, before its first step. `known` holds code that other searches may already have run."""
         settings = resolve(subject, given)
         call = Call(source.kept(), settings.with_origin("pipeline") | dict(given))
-        return cls._opened(subject, source, settings, Steering(), call, hold(settings, known or {}, {}, 0))
+        return cls._opened(subject, source, settings, Steering(), call, hold(settings, known or {}, {}, 0), stamp)
 
     def with_prompt(self, source: Source, changes: Mapping[str, Any]) -> "Engine":
         """A search of another prompt, with a tree of its own, under this branch's settings and steering."""
@@ -83,10 +89,17 @@ class Engine:
 
     @classmethod
     def _opened(
-        cls, subject: Subject, source: Source, settings: Settings, steering: Steering, call: Call, holdings: Holdings
+        cls,
+        subject: Subject,
+        source: Source,
+        settings: Settings,
+        steering: Steering,
+        call: Call,
+        holdings: Holdings,
+        stamp: Stamp | None = None,
     ) -> "Engine":
         prompt = replace(subject.kind.read(subject, source, settings), captured=source.captured)
-        session = open_session(subject, prompt, settings)
+        session = open_session(subject, prompt, settings, stamp=stamp)
         tree, prompt = PrefixTree(), session.prepared.prompt
         root = tree.add_root(prompt.identity)
         record = Record(tree, root, prompt, subject.vocabulary, settings, session.execution, steering=steering)

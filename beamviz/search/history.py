@@ -24,16 +24,17 @@ def step_due(engine: "Engine", taken: int) -> Due:
     if taken < changed_at:
         rows = engine.frontier(changed_at).rows
         paths, tokens = stepper.trail.follow(rows["key"])
-        request = Request(stepper.session.ids(tokens[:, :taken]), paths[:, : taken + 1])
+        request = Request.of(stepper.plan.prompt, paths[:, : taken + 1], tokens[:, :taken], stepper.session.device)
         led_to = stepper.session.ids(tokens[:, : taken + 1])
-        return Due(request, tokens[:, :taken], taken, None, record.steps, NO_STATE, no_entries(), led_to)
+        return Due(request, taken, None, record.steps, NO_STATE, no_entries(), led_to)
     state = record.drawing_as.random_state if record.drawing_as else NO_STATE
     state = record.steps[taken - 1].random_state if taken else state
     if taken == record.changed_at and record.settings.seed != record.settings_at(taken).seed:
         state = NO_STATE
     frontier = engine.frontier(taken)
     steps = record.steps if taken == len(record.steps) else record.steps[:taken]
-    return Due(*stepper.request(frontier.rows["key"]), taken, frontier, steps, state, _baseline(engine))
+    request = stepper.request(frontier.rows["key"], sums=frontier.rows["score"], finals=frontier.pool["final"])
+    return Due(request, taken, frontier, steps, state, _baseline(engine))
 
 
 def _baseline(engine: "Engine") -> np.ndarray:

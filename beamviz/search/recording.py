@@ -26,6 +26,7 @@ from beamviz.strategies import Outcome, Picks, Plan, Traits, Turn
 from beamviz.strategies.topk import top_tokens
 
 OUTLOOK_SIZE = 6
+_REORDERED = 5e-5  # how far a sum can move when its terms are added in another order, or in other company
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,11 @@ class Recorder:
         rows, tokens, count = answer["row"], answer["token"], len(answer["row"])
         likely = self._likely(scored)
         owners = torch.arange(likely.numel(), device=likely.device) // likely.shape[1]
-        keys = child_keys(turn.tensor(turn.frontier.rows["key"])[rows], tokens)
         trace = scored.trace(torch.cat([rows, owners]), torch.cat([tokens, likely.view(-1)]))
-        host = to_host(answer | {"key": keys, "likely": likely, "trace": trace})
+        host = to_host(answer | {"likely": likely, "trace": trace})
         picks, blame = Picks.among(host), self._rules.blame(host["trace"])
-        entries = self._entries(turn.depth, host["key"], picks, host["trace"][1, :count], blame[:count])
+        keys = child_keys(turn.frontier.rows["key"][picks.row], picks.token)
+        entries = self._entries(turn.depth, keys, picks, host["trace"][1, :count], blame[:count])
         outlook = _outlook(turn.frontier.rows["key"], host["likely"], host["trace"][:, count:], blame[count:])
         return Observed(host, picks, entries, host["trace"][0, :count], outlook[self._shown(turn)])
 
@@ -153,7 +154,7 @@ class Recorder:
         if cut is None or margin is None:
             return None
         # Logits of about 8 are rounded in the model's dtype, and the sums in float32.
-        rounding = 8 * self._epsilon + abs(cut) * float(np.finfo(np.float32).eps)
+        rounding = max(8 * self._epsilon, _REORDERED) + abs(cut) * float(np.finfo(np.float32).eps)
         return "tie" if margin == 0 else "rounding" if margin < rounding else None
 
 

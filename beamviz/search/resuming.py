@@ -1,7 +1,6 @@
 """Give a saved search its model back, after making sure that it is the same model."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -96,7 +95,7 @@ def _check_model(archive: Archive, subject: Subject) -> None:
     try:
         session = open_session(subject, record.prompt, settings)
         # The saved start stands in for the probe's own, which other settings may have changed.
-        session = replace(session, prepared=replace(session.prepared, prompt=record.prompt))
+        session = session.starting_with(record.prompt.start)
         if session.prepared.vocab_size != saved["vocab_size"]:
             raise ValueError(f"it has {session.prepared.vocab_size:,} tokens, not {saved['vocab_size']:,}")
         gap = _gap(session, saved)

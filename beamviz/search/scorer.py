@@ -72,7 +72,7 @@ class Scorer:
         again = self._again(number - 1)
         logits, due = again.catch_up(), again.due
         assert due.frontier is not None
-        return due.frontier.rows, due.tokens, again.stepper.rules.apply(due.request.ids, logits)
+        return due.frontier.rows, due.request.tokens, again.stepper.rules.apply(due.request.ids, logits)
 
     @no_gradients
     def next_tokens(self, key: int) -> list[NextToken]:
@@ -91,7 +91,7 @@ class Scorer:
     def last_states(self, keys: np.ndarray) -> Tensor:
         """``[n, hidden]``: what the output layer sees after each of some distinct nodes of one depth."""
         self._session.stamp.confirm()
-        return self._session.runner.last_states(self._engine.stepper.request(keys)[0]).float().cpu()
+        return self._session.runner.last_states(self._engine.stepper.request(keys)).float().cpu()
 
     def _stepper(self, taken: int) -> Stepper:
         return self._engine.branch_at(taken + 1).stepper

@@ -33,7 +33,6 @@ class Due:
     """
 
     request: Request
-    tokens: np.ndarray
     taken: int
     frontier: Frontier | None
     steps: Sequence[Step]
@@ -100,10 +99,9 @@ class Stepper:
         judged = self.traits.judged or self.plan.per_beam * self.plan.width
         return scored, rules.criteria.ends(led_to[torch.arange(judged, device=ids.device) % len(led_to)])
 
-    def request(self, keys: np.ndarray) -> tuple[Request, np.ndarray]:
-        """The request for nodes of one depth, and the tokens that each has written."""
-        paths, tokens = self.trail.follow(keys)
-        return Request(self.session.ids(tokens), paths), tokens
+    def request(self, keys: np.ndarray, **more: np.ndarray) -> Request:
+        """The request for nodes of one depth, which takes `more` along to the device."""
+        return Request.of(self.plan.prompt, *self.trail.follow(keys), self.session.device, **more)
 
     def commit(self, due: Due, logits: Tensor) -> tuple[Step, Departure | None]:
         """Apply the rules, let the strategy choose, and write the step down."""
@@ -127,11 +125,12 @@ class Stepper:
         return Turn(
             frontier=due.frontier,
             steps=due.steps,
-            depth=due.tokens.shape[1] + 1,
-            tokens=due.tokens,
+            depth=due.request.tokens.shape[1] + 1,
+            tokens=due.request.tokens,
             raw=scored.raw,
             scores=scored.scores,
-            sums=torch.tensor(due.frontier.rows["score"].copy(), device=ids.device),
+            sums=due.request.cargo["sums"],
+            finals=due.request.cargo["finals"],
             ends=lambda rows, new: criteria.ends(torch.cat([ids[rows], new[:, None]], 1), self.traits.judged),
             rescore=lambda start: self.rules.apply_to(ids, start, scored.raw).scores,
             generator=self._randomness.resume(due.random_state, len(due.steps)),

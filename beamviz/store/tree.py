@@ -40,7 +40,7 @@ class PrefixTree:
 
     def __getitem__(self, keys: Any) -> TensorDict:
         rows = self._rows(keys)
-        return TensorDict({name: self.map.column(name).take(rows) for name in FIELDS}, batch_size=rows.shape)
+        return TensorDict({name: self.map.column(name)[rows] for name in FIELDS}, batch_size=rows.shape)
 
     def __repr__(self) -> str:
         return f"PrefixTree({len(self)} nodes)"
@@ -107,7 +107,7 @@ class PrefixTree:
         levels, up = as_array(rows).T, as_array(self.map.column("parent_row"))
         for level in range(len(levels) - 1, 0, -1):
             levels[level - 1] = up[levels[level]]
-        return self.map.column("key").take(rows), self.map.column("token").take(rows)
+        return self.map.column("key")[rows], self.map.column("token")[rows]
 
     def _write(
         self, keys: Tensor, parent: Tensor, token: Tensor, depth: Tensor, log_prob: Tensor, parent_row: Tensor

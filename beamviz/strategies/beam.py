@@ -47,7 +47,7 @@ class BeamSearch:
         running = picks["score"] + ended * RULED_OUT
         eligible = ended & (torch.arange(count, device=ended.device) < plan.width)
         finals = final_score(picks["score"], turn.depth, plan.length_penalty) + ~eligible * RULED_OUT
-        pool_scores, pool = torch.cat([turn.tensor(turn.frontier.pool["final"]), finals]).topk(plan.width)
+        pool_scores, pool = torch.cat([turn.finals, finals]).topk(plan.width)
         running, kept = running.topk(plan.width)
         return picks | {"kept": kept, "running": running, "pool": pool, "pool_scores": pool_scores}
 

@@ -139,6 +139,8 @@ class Turn:
         Set when `select` is called again because its first answer held a true `Picks.tied`.
     baseline
         The best entry of a plain beam search, or none; see `Traits.needs_baseline`.
+    finals
+        The final scores in the frontier's pool.
     """
 
     frontier: Frontier
@@ -153,6 +155,7 @@ class Turn:
     generator: torch.Generator
     exact_ties: bool = False
     baseline: np.ndarray = field(default_factory=no_entries)
+    finals: Tensor = field(default_factory=lambda: torch.zeros(0))
 
     def pick(self, flat: Tensor, totals: Tensor) -> dict[str, Tensor]:
         """Candidates from their indices in the flattened ``[n, vocab]`` table and their running sums."""

@@ -1,118 +1,103 @@
-"""A twin of the user's model that shares its weights, and takes a tree of tokens as one sequence.
+"""A twin of the user's model that shares its weights, and takes a forest of tokens as one sequence.
 
 Layers are swapped in the twin alone, so the user's model stays as it is.
 """
 
 import copy
+import inspect
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
-from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
+from torch.nn.utils.rnn import pad_sequence
 
-from beamviz.models.compat import CACHE_KEYWORD
-from beamviz.models.fast.kernels import Tuner
+from beamviz.models.fast import attention, positions
+from beamviz.models.fast.attention import Part, Stage
+from beamviz.models.fast.lean import swap_layers
+from beamviz.models.fast.tuning import Tuner
 
-DECODER_ONLY = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "gemma")
-_RELATIVE = ("t5", "mt5")
-_LEARNED = ("bart", "mbart")
-FAMILIES = (*DECODER_ONLY, *_RELATIVE, *_LEARNED, "whisper")
-_ATTENTION = "beamviz_tree"
-_FEWEST_FUSED = 4  # queries; with fewer, the last digits of the fused CPU kernel depend on the number of threads
+_SOURCE_TOKENS = 256  # per pass of the encoder, so that sources of like length go together
 
 
-def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float | None = None, **_: Any
-) -> tuple[Tensor, None]:
-    """Attention that never copies shared key heads. T5's position bias arrives inside `mask`."""
-    heads, length, size = query.shape[1:]
-    groups, scale = heads // key.shape[1], size**-0.5 if scaling is None else scaling
-    causal = mask is None and getattr(module, "is_causal", False)  # a prompt; cross-attention has no mask either
-    if causal and length >= _FEWEST_FUSED:
-        out = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=groups > 1)
-        return out.transpose(1, 2).contiguous(), None
-    if causal:
-        mask = query.new_full((1, 1, length, length), -torch.inf).triu(1)
-    if groups > 1:
-        query = query.reshape(1, key.shape[1], groups * length, size)
-        mask = None if mask is None else mask.repeat(1, 1, groups, 1)
-    if query.shape[2] < _FEWEST_FUSED and query.is_cpu and query.dtype == torch.float32:
-        weights = query @ key.transpose(2, 3) * scale
-        out = (weights if mask is None else weights + mask).softmax(-1) @ value
-    else:
-        out = scaled_dot_product_attention(query, key, value, mask, scale=scale)
-    return out.reshape(1, heads, length, -1).transpose(1, 2).contiguous(), None
-
-
-class _NoPositions(torch.nn.Module):
-    def __init__(self, like: Tensor) -> None:
-        super().__init__()
-        self._zero = like.new_zeros(())
-
-    def forward(self, *_: Any, **__: Any) -> Tensor:
-        return self._zero
+def twin_of(model: Any) -> Any:
+    """A copy with the same weights."""
+    shared = {id(part): part for part in (*model.parameters(), *model.buffers())}
+    return copy.deepcopy(model, shared)
 
 
 class Shadow:
-    """The twin, and how each family of models is told where its tokens stand."""
+    """The twin. One pass at a time may use it, under `lock`.
+
+    Attributes
+    ----------
+    replays
+        Whether steps are still worth recording as CUDA graphs.
+    """
 
     def __init__(self, model: Any) -> None:
-        shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-        self.model = copy.deepcopy(model, shared)
-        self.family = model.config.model_type
-        self.tuner = Tuner()
-        AttentionInterface.register(_ATTENTION, _attention)
-        self.model.set_attn_implementation(_ATTENTION)
-        decoder = self.model.get_decoder() if model.config.is_encoder_decoder else self.model
-        if model.config.is_encoder_decoder:  # T5's decoder has a config of its own
-            decoder.set_attn_implementation(_ATTENTION)
-        self._swap_layers()
-        if self.family in _RELATIVE:
-            self._positions = decoder.block[0].layer[0].SelfAttention
-            self._positions.has_relative_attention_bias = False
-        elif self.family in _LEARNED:
-            self._positions = decoder.embed_positions
-            decoder.embed_positions = _NoPositions(self._positions.weight)
+        self.model, self.lock, self.tuner = twin_of(model), threading.RLock(), Tuner()
+        self.device, self.replays = model.device, model.device.type == "cuda"
+        has_encoder = model.config.is_encoder_decoder
+        self.stage = Stage(caps=model.config._attn_implementation != "sdpa", has_encoder=has_encoder)
+        self._side = "decoder_" if has_encoder else ""
+        self._takes_positions = f"{self._side}position_ids" in inspect.signature(model.forward).parameters
+        self._encoder, self._encoder_tuner = None, Tuner(packs=False)
+        if has_encoder and model.main_input_name == "input_ids":
+            self._encoder = twin_of(model.get_encoder())  # with a config of its own, which keeps its attention
+            swap_layers(self._encoder, self._encoder_tuner)
+        self._adapt()
 
-    def forward(self, tokens: Tensor, slots: Tensor, mask: Any, cache: Any, encoded: Any, keep: int) -> Tensor:
-        """Logits ``[keep, vocab]`` for the last of `tokens` ``[1, m]``.
+    def encode(self, sources: Sequence[Tensor]) -> list[Tensor]:
+        """The encoder's ``[length, hidden]`` for each row of ids."""
+        assert self._encoder is not None
+        waiting = sorted(range(len(sources)), key=lambda place: -len(sources[place]))
+        found: dict[int, Tensor] = {}
+        while waiting:
+            count = max(1, _SOURCE_TOKENS // len(sources[waiting[0]]))
+            batch, waiting = waiting[:count], waiting[count:]
+            ids = pad_sequence([sources[place] for place in batch], batch_first=True)
+            mask = pad_sequence([torch.ones_like(sources[place]) for place in batch], batch_first=True)
+            states = self._encoder(input_ids=ids, attention_mask=mask, return_dict=True).last_hidden_state
+            found |= {place: row[: len(sources[place])] for place, row in zip(batch, states, strict=True)}
+        self._encoder_tuner.end_pass()
+        return [found[place] for place in range(len(sources))]
 
-        `slots` holds the position of every cache slot, those of `tokens` last. `mask` is ``[1, 1, m, slots]``.
+    def forward(self, tokens: Tensor, places: Tensor, keep: Tensor, parts: list[Part], source: Any) -> Tensor:
+        """Logits for the tokens in `keep`. It reads and writes only tensors, so it can be compiled or replayed.
+
+        `source` is an encoder's output, with the states of the prompts that are new in this pass.
         """
-        positions = slots[None, -tokens.shape[1] :]
-        inputs = {CACHE_KEYWORD: cache, "use_cache": True}
-        if self.family in DECODER_ONLY:
-            inputs |= {"input_ids": tokens, "position_ids": positions, "attention_mask": mask, "logits_to_keep": keep}
-            return self.model(**inputs, return_dict=True).logits[0]
-        inputs |= {"encoder_outputs": encoded, "decoder_attention_mask": mask}
-        if self.family in _RELATIVE:
-            farthest = mask.shape[-1] - 1
-            by_position = self._positions.compute_bias(1, farthest + 1, past_seen_tokens=farthest)[:, :, 0]
-            distance = (positions[0, :, None] - slots).clamp_(min=0)  # [m, slots]
-            inputs |= {
-                "decoder_input_ids": tokens,
-                "decoder_attention_mask": mask + by_position[..., farthest - distance],
-            }
-        elif self.family in _LEARNED:
-            embedded = self.model.get_decoder().embed_tokens(tokens)
-            inputs["decoder_inputs_embeds"] = embedded + self._positions.weight[positions + self._positions.offset]
-        else:
-            inputs |= {"decoder_input_ids": tokens, "decoder_position_ids": positions}
-        return self.model(**inputs, return_dict=True).logits[0, -keep:]
+        stage, side = self.stage, self._side
+        stage.tokens, stage.positions, stage.keep, stage.parts, stage.calls = tokens, places, keep, parts, 0
+        # Without a mask, positions that do not count up would be taken for several texts.
+        inputs = {f"{side}input_ids": tokens[None], f"{side}attention_mask": torch.ones_like(tokens)[None]}
+        if self._takes_positions:
+            inputs[f"{side}position_ids"] = places[None]
+        if source is not None:
+            inputs["encoder_outputs"] = source
+        logits = self.model(**inputs, use_cache=False, return_dict=True).logits[0]
+        stage.parts = []
+        return logits
 
-    def _swap_layers(self) -> None:
-        for name, module in list(self.model.named_modules()):
-            swap: torch.nn.Module | None = None
-            if "encoder" in name.split("."):  # the user's own model has already run it
-                continue
-            if type(module) is torch.nn.Linear:
-                swap = self.tuner.adopt(module.weight, module.bias)
-            elif type(module) is Conv1D:
-                swap = self.tuner.adopt(module.weight.T, module.bias)
-            elif type(module) is NewGELUActivation:  # the same formula in one call
-                swap = torch.nn.GELU("tanh")
-            if swap is not None:
-                self.model.set_submodule(name, swap)
+    def _adapt(self) -> None:
+        model, stage = self.model, self.stage
+        decoder = model.get_decoder()
+        attention.register()
+        for module in model.modules():
+            module.beamviz_stage, module.beamviz_bias = stage, -1
+            if hasattr(getattr(module, "config", None), "_attn_implementation"):
+                # The public setter passes over the configs that a model has copied for its parts.
+                module.config._attn_implementation = attention.NAME
+        if not self._takes_positions:
+            positions.place_by_table(decoder, stage)
+            positions.place_by_distance(decoder, stage)
+        head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
+        swap_layers(model, self.tuner, skip=model.get_encoder() if stage.has_encoder else None)
+
+        def pick(_: Any, inputs: tuple[Tensor]) -> Tensor:
+            stage.states = inputs[0].index_select(1, stage.keep)
+            return stage.states
+
+        model.get_submodule(head).register_forward_pre_hook(pick)
