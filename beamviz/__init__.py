@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from beamviz import hashing, strategies
-    from beamviz.api import Comparison, Runs, Search, capture, compare, load
+    from beamviz.api import Comparison, Runs, Search, capture, compare, load, run_all
     from beamviz.auditing import Audit, audit
     from beamviz.models.per_prefix import per_prefix
     from beamviz.record.explanation import Explanation
@@ -32,12 +32,13 @@ __all__ = [
     "hashing",
     "load",
     "per_prefix",
+    "run_all",
     "strategies",
 ]
 
 # Names load on first use, so that `import beamviz` and `beamviz --help` do not wait for torch.
 _HOMES = {
-    "api": ("Comparison", "Runs", "Search", "capture", "compare", "load"),
+    "api": ("Comparison", "Runs", "Search", "capture", "compare", "load", "run_all"),
     "auditing": ("Audit", "audit"),
     "models.per_prefix": ("per_prefix",),
     "record.explanation": ("Explanation",),

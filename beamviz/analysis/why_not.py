@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
+from beamviz.analysis.following import course
 from beamviz.analysis.verdicts import is_returned, judge
 from beamviz.models.inputs import kind_of_prompt
 from beamviz.record.entries import End
@@ -11,8 +13,11 @@ from beamviz.record.explanation import VERDICTS, Explanation
 from beamviz.record.settings import MAX_BEAMS
 from beamviz.record.vocabulary import quote
 from beamviz.search.engine import Engine
+from beamviz.search.forest import Task, finishing, foreseeing, grow
 from beamviz.search.forking import opening_tokens, read_tokens
 from beamviz.search.scorer import Scorer
+
+_WIDTHS_AT_ONCE = 12  # a forest of them costs little more than its widest, but the search may stop after any wave
 
 
 def why_not(engine: Engine, wanted: Any, complete: bool | None = None) -> Explanation:
@@ -49,17 +54,35 @@ def with_smallest_width(
     since = f" after step {start}" if start else ""
     groups = settings.num_beam_groups
     needs_two = bool(settings.force_words or settings.force_words_ids or settings.candidates_per_beam)
-    for width in progress(range(max(groups, 1 + needs_two), cap + 1, groups)):
-        rerun = engine.branch(
-            start, {"num_beams": width, "num_return_sequences": None}, engine.record.steering, "rerun"
-        )
-        if is_returned(rerun.complete().record, tokens, whole=False):
-            return replace(
-                explanation,
-                width=width,
-                sentence=f"{explanation} The smallest width{since} that returns it is {width}.",
-            )
+    found: list[int] = []
+
+    def rerun(width: int) -> Task:
+        changes = {"num_beams": width, "num_return_sequences": None}
+        branch = engine.branch(start, changes, engine.record.steering, "rerun")
+        yield from finishing(branch)
+        found.extend([width] if is_returned(branch.record, tokens, whole=False) else [])
+
+    widths = iter(progress(range(max(groups, 1 + needs_two), cap + 1, groups)))
+    while not found and (wave := list(islice(widths, _WIDTHS_AT_ONCE))):
+        grow(map(rerun, wave))
+    if found:
+        words = f"The smallest width{since} that returns it is {min(found)}."
+        return replace(explanation, width=min(found), sentence=f"{explanation} {words}")
     return replace(explanation, sentence=f"{explanation} No width up to {cap}{since} returns it.")
+
+
+def preparing(engine: Engine, wanted: Any) -> Task:
+    """The task of running, in a forest's passes, what `why_not` will most likely ask of the model."""
+    try:
+        tokens = read_tokens(engine, wanted, "The wanted text", start=True)
+    except ValueError:  # why_not has words for that
+        return
+    tokens = _as_output(engine, wanted, tokens) if isinstance(wanted, str) else tokens
+    plan = Scorer(engine).plan
+    if len(tokens) <= plan.max_steps:
+        fate = course(engine.record, (*tokens, *plan.eos[:1]))
+        is_unranked = fate.outcome == "pruned" and fate.rank is None
+        yield from foreseeing(engine, tokens[: plan.max_steps - 1], fate.step if is_unranked else None)
 
 
 def _explain(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> Explanation:
@@ -76,17 +99,25 @@ def _explain(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) ->
     return min(options, key=lambda option: (VERDICTS.index(option.verdict), -(option.score or 0)))
 
 
+def _opening(engine: Engine) -> tuple[int, ...]:
+    """Outputs open as the model's own do: with BART's ``<s>``, for one."""
+    record, opening = engine.record, opening_tokens(engine)
+    for best in record.results(len(record.steps))[:1] if record.prompt.encoder_decoder and not opening else ():
+        if best.tokens[0] in record.vocabulary.special and best.tokens[0] not in Scorer(engine).plan.eos:
+            return best.tokens[:1]
+    return opening
+
+
+def _as_output(engine: Engine, text: str, tokens: tuple[int, ...]) -> tuple[int, ...]:
+    record, opening = engine.record, _opening(engine)
+    for best in record.results(len(record.steps))[:1] if record.prompt.encoder_decoder else ():
+        tokens = kind_of_prompt(record.prompt).wanted(record.vocabulary, text, tokens, best)
+    return tokens if tokens[: len(opening)] == opening else opening + tokens
+
+
 def _explain_text(engine: Engine, text: str, tokens: tuple[int, ...], whole: bool) -> Explanation:
-    record = engine.record
+    record, opening, tokens = engine.record, _opening(engine), _as_output(engine, text, tokens)
     vocabulary, results = record.vocabulary, record.results(len(record.steps))
-    opening = opening_tokens(engine)
-    if record.prompt.encoder_decoder and results:
-        # Outputs open as the model's own do: with BART's <s>, or Whisper's space.
-        first = results[0].tokens[0]
-        if not opening and first in vocabulary.special and first not in Scorer(engine).plan.eos:
-            opening = (first,)
-        tokens = kind_of_prompt(record.prompt).wanted(vocabulary, text, tokens, results[0])
-    tokens = tokens if tokens[: len(opening)] == opening else opening + tokens
     explanation = _explain(engine, tokens, text, whole)
     if explanation.verdict == "found":
         return explanation

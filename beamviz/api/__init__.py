@@ -2,7 +2,8 @@
 
 from beamviz.api.capturing import Runs, capture
 from beamviz.api.comparison import Comparison, compare
+from beamviz.api.forest import run_all
 from beamviz.api.loading import load
 from beamviz.api.search import NoticeWarning, Search
 
-__all__ = ["Comparison", "NoticeWarning", "Runs", "Search", "capture", "compare", "load"]
+__all__ = ["Comparison", "NoticeWarning", "Runs", "Search", "capture", "compare", "load", "run_all"]

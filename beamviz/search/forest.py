@@ -1,0 +1,80 @@
+"""Step many searches together, so that they share forward passes."""
+
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from beamviz.models.fast.runner import SharedPrefixRunner
+from beamviz.models.together import Ask, answer, footprint, tree_of
+from beamviz.search.engine import Engine
+from beamviz.search.history import step_due
+from beamviz.store.modes import no_gradients
+
+#: Work that pauses whenever it needs the model: it yields requests, and is sent their logits or thrown their error.
+Task = Generator[list[Ask], list[Tensor], None]
+_MOST_SEARCHES = 64
+
+
+@dataclass(eq=False)
+class _Live:
+    task: Task
+    asks: list[Ask]
+    size: float
+
+
+def finishing(engine: Engine) -> Task:
+    """The task of recording a search's remaining steps."""
+    if not engine.record.complete and not all(code.whole for code in engine.stepper.rules.originals):
+        engine.complete()  # state that cannot be copied may be shared with another search, so none comes in between
+    while not engine.record.complete:
+        engine.commit((yield [(engine.stepper.session, engine.request())])[0])
+
+
+def foreseeing(engine: Engine, tokens: Sequence[int], step: int | None) -> Task:
+    """The task of having at hand the logits along a text, and those of a step, for an analysis that will want them."""
+    session = engine.stepper.session
+    if isinstance(runner := session.runner, SharedPrefixRunner):
+        requests = [runner.request_along(tokens, len(tokens) + 1)]
+        requests += [step_due(engine.branch_at(step), step - 1).request] if step else []
+        runner.keep(requests, (yield [(session, request) for request in requests]))
+
+
+@no_gradients
+def grow(tasks: Iterable[Task]) -> None:
+    """Do the tasks. One begins, in order, whenever those under way leave room for it."""
+    waiting, live = iter(tasks), list[_Live]()
+    try:
+        while _admit(waiting, live):
+            due = _shallowest(live)
+            answers = iter(answer([ask for each in due for ask in each.asks]))
+            for each in due:
+                own = [next(answers) for _ in each.asks]
+                try:
+                    try:
+                        logits = [read() for read in own]
+                    except Exception as error:  # the task decides whether that ends it
+                        each.asks = each.task.throw(error)
+                    else:
+                        each.asks = each.task.send(logits)
+                except StopIteration:
+                    live.remove(each)
+    finally:
+        for each in live:
+            each.task.close()
+
+
+def _admit(waiting: Iterator[Task], live: list[_Live]) -> bool:
+    while len(live) < _MOST_SEARCHES and sum(each.size for each in live) < 1 and (task := next(waiting, None)):
+        if asks := next(task, None):
+            live.append(_Live(task, asks, sum(footprint(*ask) for ask in asks)))
+    return bool(live)
+
+
+def _shallowest(live: list[_Live]) -> list[_Live]:
+    """Of the searches of one prompt, the deeper wait for the others, so that they want each node in the same round."""
+    places = [(tree_of(session), len(request.paths[0])) for session, request in (each.asks[0] for each in live)]
+    least: dict[Hashable, int] = {}
+    for tree, depth in places:
+        least[tree] = min(depth, least.get(tree, depth))
+    return [each for each, (tree, depth) in zip(live, places, strict=True) if depth == least[tree]]
