@@ -146,6 +146,10 @@ def audit(
     source: Annotated[str, typer.Option(help="The name of the source column.")] = "source",
     reference: Annotated[str, typer.Option(help="The name of the reference column.")] = "reference",
     encoding: Annotated[str | None, typer.Option(help="The input's encoding, where it cannot be told.")] = None,
+    grid: Annotated[
+        list[str] | None, typer.Option(help="A setting and values to try, as in length_penalty=0,1,2. May be repeated.")
+    ] = None,
+    metric: Annotated[str | None, typer.Option(help="Compare settings and widths on chrf, bleu or wer.")] = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
@@ -167,6 +171,8 @@ def audit(
         "reference": reference,
         "encoding": encoding,
         "device": device,
+        "grid": _grid(grid) if grid else None,
+        "metric": metric,
     }
     result = auditing.audit(model, rows, **options | settings)
     if result is None:  # not the first rank
@@ -227,6 +233,19 @@ def _settings(pairs: list[str] | None, **named: Any) -> dict[str, Any]:
             raise ValueError(f"--set takes NAME=VALUE, not {pair!r}.")
         settings[name.strip().replace("-", "_")] = _value(text)
     return settings | {name: value for name, value in named.items() if value is not None}
+
+
+def _grid(pairs: list[str]) -> dict[str, list[Any]]:
+    grid = {}
+    for pair in pairs:
+        name, _, text = pair.partition("=")
+        if not (name and text):
+            raise ValueError(f"--grid takes NAME=VALUE,VALUE, not {pair!r}.")
+        values = _value(text if text.startswith("[") else f"[{text}]")
+        grid[name.strip().replace("-", "_")] = (
+            values if isinstance(values, list) else list(map(_value, text.split(",")))
+        )
+    return grid
 
 
 def _value(text: str) -> Any:

@@ -1,5 +1,6 @@
 """An audit's summary as a Plotly figure."""
 
+import textwrap
 from typing import Any
 
 import plotly.graph_objects as go
@@ -50,4 +51,28 @@ def audit_figure(summary: dict[str, Any]) -> go.Figure:
     legend = {"orientation": "h", "y": 1.1, "yanchor": "bottom", "traceorder": "normal"}
     return figure.update_layout(
         barmode="stack", template="plotly_white", height=340 + 240 * several, legend=legend, margin={"l": 50, "r": 20}
+    )
+
+
+def sweep_figure(report: dict[str, Any]) -> go.Figure:
+    """Each setting's difference from the first, with its paired interval."""
+    found = report["settings"]
+    gains = [each["difference"] for each in found]
+    above, below = ([abs(each["interval"][end] - each["difference"]) for each in found] for end in (1, 0))
+    colours = [style.rgba(style.ORANGE if each["setting"] == report["best"] else style.BLUE) for each in found]
+    points = go.Scatter(
+        x=gains,
+        y=list(range(len(found))),
+        mode="markers",
+        marker={"color": colours, "size": 9},
+        error_x={"array": above, "arrayminus": below, "color": style.rgba(style.GREY)},
+        name="",
+    )
+    names = [style.escape(f"{each['setting']}: {each['score']:.2f}") for each in found]
+    return go.Figure(points).update_layout(
+        template="plotly_white",
+        height=170 + 28 * len(found),
+        title={"text": "<br>".join(map(style.escape, textwrap.wrap(report["advice"], 100))), "font": {"size": 13}},
+        xaxis={"title": style.escape(f"{report['metric']} against the first (95% interval)"), "zerolinecolor": "grey"},
+        yaxis={"tickvals": points.y, "ticktext": names, "autorange": "reversed", "zeroline": False},
     )

@@ -1,26 +1,43 @@
-"""What an audit does with one row."""
+"""What an audit does with its rows."""
 
+import functools
+import hashlib
 import unicodedata
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from beamviz.analysis.why_not import why_not
+from beamviz.analysis.why_not import preparing, why_not
 from beamviz.auditing.rows import Row
-from beamviz.models.fast.kernels import repeatable_kernels
+from beamviz.models.fast.tuning import repeatable_kernels
 from beamviz.models.inputs import Source
 from beamviz.models.options import notices, resolve
+from beamviz.models.stamp import Stamp
 from beamviz.models.subject import Subject
 from beamviz.models.usercode import Holdings, hold
 from beamviz.record.archive import encode_value
 from beamviz.search.engine import Engine
+from beamviz.search.forest import Task, finishing, grow
 from beamviz.strategies import Plan
 from beamviz.strategies.choice import choose
 
 EXPLAINED = ("verdict", "step", "token", "rank", "margin", "rule", "score", "best_score", "probability", "outcome")
-FIELDS = ("num_beams", *EXPLAINED, "output", "output_length", "output_score", "explanation", "error")
+FIELDS = (
+    "num_beams",
+    *EXPLAINED,
+    "output",
+    "output_length",
+    "output_score",
+    "explanation",
+    "error",
+    "setting",
+    "close_call",
+)
+_NEAR_TIE = 1e-5  # between final scores
 
 
 @dataclass(frozen=True)
@@ -32,18 +49,27 @@ class Job:
     widths: tuple[int, ...]
     complete: bool | None
     settings: dict[str, Any]
+    grid: tuple[dict[str, Any], ...] = ({},)
+
+    @cached_property
+    def points(self) -> list[dict[str, Any]]:
+        """What sets each of a row's searches apart, in the order of its results."""
+        return [{"num_beams": width} | point for point in self.grid for width in self.widths]
 
     @cached_property
     def _holdings(self) -> Holdings:
         """The user's code as it was before any row, which is how every row gets it."""
-        return hold(resolve(self.subject, self.settings | {"num_beams": self.widths[0]}), {}, {}, 0)
+        held: Holdings = {}
+        for point in self.points:
+            held = {**held, **hold(resolve(self.subject, self.settings | point), held, {}, 0)}
+        return held
 
     def check(self) -> list[str]:
-        """Refuse settings that would fail for every row, and return the notices that hold at every width."""
+        """Refuse settings that would fail for every row, and return the notices that hold for every search."""
         found = []
-        for width in self.widths:
-            settings = resolve(self.subject, self.settings | {"num_beams": width})
-            plan = Plan(width, 1, "", 1.0, False, settings.do_sample, (), None, ())
+        for point in self.points:
+            settings = resolve(self.subject, self.settings | point)
+            plan = Plan(settings.num_beams, 1, "", 1.0, False, settings.do_sample, (), None, ())
             choose(settings, plan, self.subject.vocabulary)
             found.append(notices(settings))
         return [notice for notice in found[0] if all(notice in others for others in found)]
@@ -54,25 +80,27 @@ class Job:
         return {
             "model": self.subject.name,
             "dtype": str(getattr(self.subject.model, "dtype", None)),
+            "weights": hashlib.sha256(repr(Stamp(self.subject.model).digest).encode()).hexdigest()[:16],
             "prefix": self.prefix,
             "num_beams": self.widths,
             "complete": self.complete,
+            "grid": [{name: encode_value(value) for name, value in point.items()} for point in self.grid if point]
+            or None,
             "settings": {
                 name: encode_value(effective.value(name)) for name in sorted(effective) if name != "num_beams"
             },
         }
 
     @repeatable_kernels()  # so that any rank, in any run, gives the same row, and so does opening it again
-    def open(self, source: Any, width: int) -> Engine:
+    def open(self, source: Any, point: dict[str, Any], stamp: Stamp | None = None) -> Engine:
         """The search for one source."""
-        settings = self.settings | {"num_beams": width}
         if self.subject.kind.listens:
-            return Engine.create(self.subject, Source(audio=source), settings, self._holdings)
-        if self.prefix and not isinstance(source, str):
+            given = Source(audio=source)
+        elif self.prefix and not isinstance(source, str):
             raise ValueError("A prefix cannot be put before token ids.")
-        return Engine.create(
-            self.subject, Source(self.prefix + source if self.prefix else source), settings, self._holdings
-        )
+        else:
+            given = Source(self.prefix + source if self.prefix else source)
+        return Engine.create(self.subject, given, self.settings | point, self._holdings, stamp)
 
     def wanted(self, reference: Any) -> Any:
         """The reference as the model would write it: a continuation's first word follows a space."""
@@ -80,20 +108,40 @@ class Job:
         is_word = isinstance(first, str) and first.isalnum() and unicodedata.east_asian_width(first) not in "WF"
         return " " + reference if is_word and not self.subject.encoder_decoder else reference
 
-    def run(self, row: Row) -> dict[str, Any]:
-        """A row's journal entry."""
-        results = [dict.fromkeys(FIELDS) | {"num_beams": width} | self._result(row, width) for width in self.widths]
-        return {"row": row.index, "source": row.source, "reference": row.reference, "results": results}
+    def run(self, rows: list[Row], deliver: Callable[[dict[str, Any]], None]) -> None:
+        """Search some rows in one forest, and deliver their journal entries in order, each as soon as it can be."""
+        stamp, waiting = Stamp(self.subject.model), deque[dict[str, Any]]()
 
-    def _result(self, row: Row, width: int) -> dict[str, Any]:
+        def task(row: Row, result: dict[str, Any], point: dict[str, Any]) -> Task:
+            try:
+                result |= yield from self._judge(row, point, stamp)
+            except (ValueError, TypeError, LookupError, torch.OutOfMemoryError) as error:
+                result |= {"verdict": "error", "error": f"Row {row.index}: {error}"}
+            while waiting and all(each["verdict"] for each in waiting[0]["results"]):
+                deliver(waiting.popleft())
+
+        def tasks() -> Iterator[Task]:
+            for row in rows:
+                results = [
+                    dict.fromkeys(FIELDS) | {"num_beams": point["num_beams"], "setting": place // len(self.widths)}
+                    for place, point in enumerate(self.points)
+                ]
+                waiting.append({"row": row.index, "source": row.source, "reference": row.reference, "results": results})
+                yield from map(functools.partial(task, row), results, self.points)
+
+        grow(tasks())
+
+    def _judge(self, row: Row, point: dict[str, Any], stamp: Stamp) -> Generator[Any, Any, dict[str, Any]]:
         if row.problem:
             return {"verdict": "error", "error": row.problem}
-        try:
-            engine = self.open(row.source, width).complete()
-            answer = why_not(engine, self.wanted(row.reference), self.complete)
-        except (ValueError, TypeError, LookupError, torch.OutOfMemoryError) as error:
-            return {"verdict": "error", "error": f"Row {row.index}: {error}"}
+        engine, wanted = self.open(row.source, point, stamp), self.wanted(row.reference)
+        yield from finishing(engine)
+        yield from preparing(engine, wanted)
+        answer, record = why_not(engine, wanted, self.complete), engine.record
         result = {name: getattr(answer, name) for name in EXPLAINED} | {"explanation": str(answer)}
-        for best in engine.record.results(len(engine.record.steps))[:1]:
+        results = record.results(len(record.steps))
+        for best in results[:1]:
             result |= {"output": best.text, "output_length": len(best.tokens), "output_score": best.score}
-        return result
+        rivals = [each.score for each in results[1:2]] + ([] if answer.verdict == "found" else [answer.score])
+        is_tied = any(abs(score - best.score) < _NEAR_TIE for best in results[:1] for score in rivals if score)
+        return result | {"close_call": is_tied or any(step.close_call for step in record.steps)}

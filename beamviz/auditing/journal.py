@@ -11,7 +11,8 @@ import filelock
 
 from beamviz.record.atomic import check_target
 
-_FORMAT = {"format": "beamviz-audit", "version": 1}
+_FORMAT = {"format": "beamviz-audit", "version": 2}
+_ADDED_IN_2 = ("version", "weights")
 
 
 class Journal:
@@ -67,8 +68,17 @@ class Journal:
             found = _parse(first)
             if found.get("format") != _FORMAT["format"]:
                 raise ValueError(f"{self.path} exists and is not an audit's journal; choose another path.")
-            if differing := [name for name in header if _set(found.get(name)) != _set(header[name])]:
+            if found.get("version") not in (1, 2):
+                raise ValueError(
+                    f"{self.path} is a journal of version {found.get('version')}; upgrade beamviz to resume."
+                )
+            compared = [name for name in header if found["version"] > 1 or name not in _ADDED_IN_2]
+            if differing := [name for name in compared if _set(found.get(name)) != _set(header[name])]:
                 name = differing[0]
+                if name == "weights":
+                    raise ValueError(
+                        f"{self.path} holds another model's audit: the weights differ. Choose another path."
+                    )
                 raise ValueError(
                     f"{self.path} holds another audit: its {name} is {found.get(name)!r}, not {header[name]!r}. "
                     "Choose another path, or delete it to start over."

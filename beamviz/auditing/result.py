@@ -9,11 +9,13 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from beamviz.api import Search
-from beamviz.auditing.chart import audit_figure
+from beamviz.auditing.chart import audit_figure, sweep_figure
 from beamviz.auditing.job import FIELDS, Job
 from beamviz.auditing.journal import Journal
+from beamviz.auditing.metrics import Metric
 from beamviz.auditing.spreadsheet import write_csv
 from beamviz.auditing.summary import as_text, summarise
+from beamviz.auditing.sweep import compare_settings, label, sweep_text
 
 if TYPE_CHECKING:
     from beamviz.widget import Explorer
@@ -33,43 +35,54 @@ class Audit:
         The counts and means behind that table, as plain data.
     """
 
-    def __init__(self, job: Job, journal: Journal) -> None:
+    def __init__(self, job: Job, journal: Journal, metric: Metric | None = None) -> None:
         self._job, self._journal = job, journal
         self.summary = summarise(journal.entries(), job.widths)
+        if metric is not None:
+            varied = [name for name in job.points[0] if name != "num_beams" or len(job.widths) > 1 or job.grid == ({},)]
+            names = [label({name: point[name] for name in varied}) for point in job.points]
+            self.summary["sweep"] = compare_settings(journal.entries(), names, metric)
 
     def __repr__(self) -> str:
-        return as_text(self.summary)
+        sweep = ["", *sweep_text(self.summary["sweep"])] if "sweep" in self.summary else []
+        scope = [f"With {label(self._job.grid[0])}:"] if self._job.grid[0] else []
+        return "\n".join([*scope, as_text(self.summary), *sweep])
 
     def figure(self) -> go.Figure:
-        """Verdicts, where references fall and which rules ban them; with several widths, what widening changes."""
-        return audit_figure(self.summary)
+        """Verdicts, where references fall and which rules ban them; with several widths, what widening changes.
+
+        With a metric, it is each setting's difference from the first, with its interval.
+        """
+        return sweep_figure(self.summary["sweep"]) if "sweep" in self.summary else audit_figure(self.summary)
 
     def to_dataframe(self) -> pd.DataFrame:
-        """A row per input and width, with the fields of its `Explanation`. A bad row has the verdict ``error``."""
+        """A row per input, width and setting, with its `Explanation`'s fields. A bad row's verdict is ``error``."""
         return pd.DataFrame(self._records(), columns=_COLUMNS).astype(_DTYPES)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the same table for a spreadsheet, with formulas defused."""
         write_csv(path, _COLUMNS, self._records())
 
-    def search(self, row: int, num_beams: int | None = None) -> Search:
-        """Run one row again, by default at the greatest width, and ask why not its reference."""
+    def search(self, row: int, num_beams: int | None = None, **settings: Any) -> Search:
+        """Run a row again and ask why not its reference; by default at the greatest width, and first in the grid."""
         if not 0 <= row < self.summary["rows"]:
             raise ValueError(f"There is no row {row}; the rows run from 0 to {self.summary['rows'] - 1}.")
         entry = next(islice(self._journal.entries(), row, None))
         if all(result["error"] for result in entry["results"]):
             raise ValueError(entry["results"][0]["error"])
-        search = Search._around(self._job.open(entry["source"], num_beams or self._job.widths[-1]), []).run()
+        point = self._job.grid[0] | {"num_beams": num_beams or self._job.widths[-1]} | settings
+        search = Search._around(self._job.open(entry["source"], point), []).run()
         search.why_not(self._job.wanted(entry["reference"]), complete=self._job.complete)
         return search
 
-    def explore(self, row: int, num_beams: int | None = None) -> "Explorer":
+    def explore(self, row: int, num_beams: int | None = None, **settings: Any) -> "Explorer":
         """Open one row in the widget, with its reference drawn."""
         from beamviz.widget import Explorer  # the command line audits without it
 
-        return Explorer(self.search(row, num_beams))
+        return Explorer(self.search(row, num_beams, **settings))
 
     def _records(self) -> Iterator[list[Any]]:
         for entry in self._journal.entries():
             for result in entry["results"]:
-                yield [(entry | result)[name] for name in _COLUMNS]
+                setting = label(self._job.grid[result.get("setting", 0)]) or None
+                yield [(entry | result | {"setting": setting}).get(name) for name in _COLUMNS]

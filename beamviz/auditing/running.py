@@ -1,14 +1,15 @@
 """`audit`: hand out the rows, and write each result as it comes."""
 
+import functools
 import os
 import shutil
 import tempfile
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,17 @@ from tqdm.auto import tqdm
 from beamviz.api import NoticeWarning
 from beamviz.auditing.job import Job
 from beamviz.auditing.journal import Journal
+from beamviz.auditing.metrics import read_metric
 from beamviz.auditing.ranks import Team, team
 from beamviz.auditing.result import Audit
 from beamviz.auditing.rows import Row, read_rows
+from beamviz.auditing.sweep import read_grid
 from beamviz.models.loading import LOAD_OPTIONS, load_subject
 from beamviz.models.options import check_names, resolve
-from beamviz.record.settings import check_values
+from beamviz.record.settings import Settings, check_values
 
-_ROWS_PER_RANK = 4  # per round; ranks wait for each other after a round, and longer rounds even out their loads
+#: The rows of one forest. A row always has the same neighbours, so its last digits are the same in every run.
+_BLOCK = 32
 
 
 def audit(
@@ -37,6 +41,8 @@ def audit(
     reference: str = "reference",
     encoding: str | None = None,
     complete: bool | None = None,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    metric: str | Callable[[str, str], float] | None = None,
     tokenizer: Any = None,
     device: Any = None,
     progress: bool = True,
@@ -64,13 +70,25 @@ def audit(
         The files' encoding, where it cannot be told.
     complete
         As for `Search.why_not`.
+    grid
+        Settings, each with the values to try. Every combination is run, and compared with the first.
+    metric
+        What they and the widths are compared on: ``chrf``, ``bleu``, ``wer``, or a function of an output and its
+        reference, where more is better. With a grid it is by default ``chrf``, and for speech ``wer``.
     progress
         Whether to show a bar.
     **settings
         As for `Search`; ``num_beams`` may be a list of widths.
     """
     options = {name: settings.pop(name) for name in LOAD_OPTIONS if name in settings}
+    points = read_grid(grid)
+    if twice := settings.keys() & points[0].keys():
+        raise ValueError(f"{min(twice)} is both in the grid and a setting; keep one.")
     widths = _read_widths(settings.pop("num_beams", None))
+    if grid and "num_beams" in grid:
+        widths = _read_widths(grid["num_beams"])
+        points = read_grid({name: values for name, values in grid.items() if name != "num_beams"})
+    scorer = None if metric is None else read_metric(metric)
     check_names(settings)
     check_values(settings)
     if out is not None and Path(out).suffix.lower() in (".csv", ".tsv", ".xlsx"):
@@ -84,9 +102,14 @@ def audit(
             device = ranks.device()
         subject = load_subject(model, tokenizer, device, **options)
         effective = resolve(subject, settings | ({"num_beams": widths[0]} if widths else {}))
-        if "seed" in effective and effective["seed"].origin == "beamviz":  # resuming needs a seed that stays
+        if _draws_seed(effective):  # resuming needs a seed that stays
             settings["seed"] = 0
-        job = Job(subject, prefix, widths or (effective.num_beams,), complete, settings)
+        points = tuple(
+            point | {"seed": 0} if _draws_seed(resolve(subject, settings | point)) else point for point in points
+        )
+        if grid and scorer is None:
+            scorer = read_metric("wer" if subject.kind.listens else "chrf")
+        job = Job(subject, prefix, widths or (effective.num_beams,), complete, settings, points)
         notices = job.check()
         if ranks.rank:
             _work(ranks, job, None, iter(()), _led(ranks, int), total, False)
@@ -94,14 +117,18 @@ def audit(
         for notice in notices:
             warnings.warn(notice, NoticeWarning, stacklevel=2)
         journal = _temporary_journal() if out is None else Journal(Path(out).expanduser().absolute())
-        pending = read_rows(rows, (source, reference), encoding)
+        read = functools.partial(read_rows, rows, (source, reference), encoding)
 
         def resume() -> int:
             stack.enter_context(journal.writing(job.describe()))
-            return _skip_finished(journal, pending)
+            return _count_finished(journal, read())
 
-        _work(ranks, job, journal, pending, _led(ranks, resume), total, progress)
-        return Audit(job, journal)
+        _work(ranks, job, journal, read(), _led(ranks, resume), total, progress)
+        return Audit(job, journal, scorer)
+
+
+def _draws_seed(settings: Settings) -> bool:
+    return "seed" in settings and settings["seed"].origin == "beamviz"
 
 
 def _read_widths(value: Any) -> tuple[int, ...]:
@@ -139,7 +166,7 @@ def _temporary_journal() -> Journal:
     return journal
 
 
-def _skip_finished(journal: Journal, pending: Iterator[Row]) -> int:
+def _count_finished(journal: Journal, pending: Iterator[Row]) -> int:
     done = 0
     for done, entry in enumerate(journal.entries(), 1):
         row = next(pending, None)
@@ -153,11 +180,17 @@ def _skip_finished(journal: Journal, pending: Iterator[Row]) -> int:
 def _work(
     ranks: Team, job: Job, journal: Journal | None, pending: Iterator[Row], done: int, total: int, progress: bool
 ) -> None:
-    per_round = 1 if ranks.size == 1 else _ROWS_PER_RANK * ranks.size
+    pending = islice(pending, done if done == total else done - done % _BLOCK, None)
     with tqdm(total=total, initial=done, unit="row", disable=not progress) as bar:
-        while batch := _led(ranks, lambda: [astuple(row) for row in islice(pending, per_round)]):
-            shares = ranks.exchange([job.run(Row(*row)) for row in batch[ranks.rank :: ranks.size]])
-            if journal is not None:
-                for entry in sorted((entry for share in shares for entry in share), key=lambda entry: entry["row"]):
-                    journal.append(entry)
-            bar.update(len(batch))
+
+        def write(entry: dict[str, Any]) -> None:
+            if journal is not None and entry["row"] >= done:
+                journal.append(entry)
+                bar.update()
+
+        while batch := _led(ranks, lambda: [astuple(row) for row in islice(pending, _BLOCK * ranks.size)]):
+            own = [Row(*row) for row in batch[ranks.rank * _BLOCK :][:_BLOCK]]
+            share: list[dict[str, Any]] = []
+            job.run(own, share.append if ranks.rank else write)
+            for entry in chain.from_iterable(ranks.exchange(share)):
+                write(entry)

@@ -44,8 +44,9 @@ def summarise(entries: Iterable[dict[str, Any]], widths: Iterable[int]) -> dict[
     rows = 0
     for entry in entries:
         rows += 1
-        scored = [result for result in entry["results"] if result["output_score"] is not None]
-        for result in entry["results"]:
+        results = entry["results"][: len(tallies)]  # those of the first setting in a grid
+        scored = [result for result in results if result["output_score"] is not None]
+        for result in results:
             tally = tallies[result["num_beams"]]
             tally.verdicts[result["verdict"]] += 1
             if result["rank"] is not None:
