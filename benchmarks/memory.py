@@ -24,17 +24,13 @@ def one(way: str, index: int) -> None:
     contenders = Contenders(load.model, "cpu", random_weights=False)
     if way == "generate":
         (cache,) = cache_in(contenders.generate(load, return_dict_in_generate=True)).values()
+        parts = [getattr(cache, name, None) for name in ("self_attention_cache", "cross_attention_cache")]
+        layers = [layer for part in (parts if parts[0] is not None else [cache]) for layer in part.layers]
+        size = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
     else:
-        cache = contenders.search(load)._engine.stepper.session.runner._model_cache
-    parts = [getattr(cache, name, None) for name in ("self_attention_cache", "cross_attention_cache")]
-    parts = [cache] if parts[0] is None else parts
+        size = contenders.search(load)._engine.stepper.session.runner.cache.nbytes
     print(json.dumps(str(load)))
-    print(
-        sum(
-            getattr(part, "nbytes", 0) or sum(layer.keys.nbytes + layer.values.nbytes for layer in part.layers)
-            for part in parts
-        )
-    )
+    print(size)
     exec(PEAK)
 
 

@@ -10,6 +10,7 @@ import transformers as tf
 import beamviz
 
 GPT2, SMOL, T5 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
+LLAMA = "random/Llama-1B"
 #: The same shapes, for machines where nothing downloads.
 RANDOM_CONFIGS = {
     GPT2: lambda: tf.GPT2Config(initializer_range=0.05),
@@ -22,6 +23,15 @@ RANDOM_CONFIGS = {
         num_key_value_heads=3,
         tie_word_embeddings=True,
         initializer_range=0.05,
+    ),
+    LLAMA: lambda: tf.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
     ),
     T5: lambda: tf.T5Config(decoder_start_token_id=0),
 }
@@ -62,6 +72,7 @@ WORKLOADS = [
     Workload(SMOL, 512, 8, 32),
     Workload(T5, 480, 8, 48),
 ]
+GPU_WORKLOAD = Workload(LLAMA, 16, 4, 64)
 
 
 class Contenders:
@@ -130,12 +141,3 @@ class Contenders:
             tokens, min_length=load.tokens, max_length=load.tokens, include_prompt_in_result=False, **width
         )
         return [tuple(row) for row in found.sequences_ids]
-
-    def step_weights(self) -> list[torch.Tensor]:
-        """The matrices that every step must read."""
-        decoder = self.model.get_decoder() if self.name == T5 else self.model.base_model
-        once = ("embed", "wte", "wpe", "EncDecAttention.k", "EncDecAttention.v")
-        matrices = [
-            w for name, w in decoder.named_parameters() if w.ndim == 2 and not any(part in name for part in once)
-        ]
-        return [*matrices, self.model.get_output_embeddings().weight]
