@@ -45,7 +45,7 @@ def test_every_use_of_a_changed_model_is_refused(edit, fast, tmp_path):
     pruned = search.step().candidates[-1].key
     edit(model)
     uses = [search.run, search.look_alikes, lambda: search.why_not([9]), lambda: search.next_tokens(pruned)]
-    uses += [lambda: search.fork(num_beams=2), lambda: beamviz.compare(search, search)]
+    uses += [lambda: search.fork(num_beams=2).run(), lambda: beamviz.compare(search, search)]
     for use in uses if edit is one_number else [search.step, *uses]:
         with pytest.raises(ValueError, match="model has changed"):
             use()

@@ -290,7 +290,7 @@ class Search:
         **settings
             Settings to change from here on, ``num_beams`` included.
         """
-        with self._changing():
+        with self._changing(thorough=prompt is not None):  # a fork looks for itself before it uses a cache
             if prompt is None:
                 engine = forking.fork(self._engine, force, ban, node, settings, self.position)
             elif force is None and ban is None and node is None:

@@ -15,8 +15,11 @@ from beamviz.models.reordering import ReorderWatch
 from beamviz.models.usercode import Holdings, Original, Use
 from beamviz.record.entries import NO_RULE, RULED_OUT
 from beamviz.record.record import Steering
+from beamviz.record.settings import WARPERS
 
 Rule = Callable[[Tensor, Tensor], Tensor]
+_ROWWISE = {*WARPERS, "", "ban", "force", "repetition_penalty", "no_repeat_ngram_size", "min_length", "min_new_tokens"}
+_ROWWISE |= {"bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens", "forced_eos_token_id"}
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
@@ -26,20 +29,31 @@ def _log_softmax(logits: Tensor) -> Tensor:
 
 def _normalised(logits: Tensor) -> Tensor:
     """The same where `generate`'s rounding need not be matched. torch's own loses 2e-5 a token on some CPUs."""
-    shifted = logits - logits.amax(-1, keepdim=True)
-    return shifted.sub_(shifted.exp().sum(-1, keepdim=True).log_()).masked_fill_(logits.isneginf(), -torch.inf)
+    lowest = torch.finfo(logits.dtype).min  # so that a row with no possible token stays at -inf
+    shifted = logits - logits.amax(-1, keepdim=True).clamp_(min=lowest)
+    # A term this small adds nothing, and the exponential of -inf is many times slower.
+    return shifted.sub_(shifted.clamp(min=-80).exp_().sum(-1, keepdim=True).log_())
 
 
 @dataclass(frozen=True)
 class Scored:
-    """Log-probabilities ``[n, vocab]`` from the model and after the rules, and every stage in between."""
+    """Log-probabilities ``[n, vocab]`` from the model and after the rules, and every stage in between.
+
+    If rows that hold the same prefix were scored once, `places` has the row of these tables for each.
+    """
 
     raw: Tensor
     scores: Tensor
     stages: list[Tensor]
+    places: Tensor | None = None
+
+    def by_row(self, values: Tensor) -> Tensor:
+        """Something that was found for each row of the tables, for each row of the search."""
+        return values if self.places is None else values[self.places]
 
     def trace(self, rows: Tensor, tokens: Tensor) -> Tensor:
         """``[2 + stages, m]``: the raw and final score of each token, then its value at each stage."""
+        rows = rows if self.places is None else self.places[rows]
         return torch.stack([scores[rows, tokens] for scores in (self.raw, self.scores, *self.stages)])
 
 
@@ -76,6 +90,11 @@ class Rules:
     def originals(self) -> list[Original]:
         """The code that may keep state."""
         return [use.original for use in self._uses]
+
+    @property
+    def are_rowwise(self) -> bool:
+        """Whether a row's scores are known to depend on that row alone, and nothing else reads them."""
+        return not self._uses and _ROWWISE.issuperset(self.names)
 
     def fresh(self, *, borrows: bool = False) -> "Rules":
         """The same rules, as they were before the first step."""
@@ -134,7 +153,7 @@ class Rules:
 
     def culprits(self, scored: Scored, rows: np.ndarray) -> list[str]:
         """The rules that removed any token of the chosen rows."""
-        alive = [(stage > RULED_OUT / 2).sum(1).cpu().numpy()[rows].sum() for stage in scored.stages]
+        alive = [scored.by_row((stage > RULED_OUT / 2).sum(1)).cpu().numpy()[rows].sum() for stage in scored.stages]
         return list(dict.fromkeys(name for i, name in enumerate(self.names) if alive[i + 1] < alive[i]))
 
     def _use(self, code: Any, ahead: int = 0, build: Any = None) -> Use:

@@ -92,7 +92,7 @@ def _choose_runner(subject: Subject, prepared: Prepared, settings: Settings, sta
     if subject.is_function:
         return prepared.model, "reference", "the model is a plain function"
     try:
-        runner = shared_prefix_runner(prepared, settings.fast, stamp.digest)
+        runner = shared_prefix_runner(prepared, settings.fast, stamp)
     except Unsuited as objection:
         return ReferenceRunner(prepared), "reference", str(objection)
     family = prepared.model.config.model_type

@@ -116,7 +116,7 @@ class Recorder:
 
     def _likely(self, scored: Scored) -> Tensor:
         tables = (scored.raw, scored.scores) if self._rules.names else (scored.raw,)
-        return torch.cat([top_tokens(table, OUTLOOK_SIZE) for table in tables], 1)
+        return scored.by_row(torch.cat([top_tokens(table, OUTLOOK_SIZE) for table in tables], 1))
 
     def _entries(self, depth: int, keys: np.ndarray, picks: Picks, gains: np.ndarray, blame: np.ndarray) -> np.ndarray:
         entries = np.zeros(len(keys), ENTRY)

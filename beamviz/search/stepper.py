@@ -101,12 +101,14 @@ class Stepper:
 
     def request(self, keys: np.ndarray, **more: np.ndarray) -> Request:
         """The request for nodes of one depth, which takes `more` along to the device."""
+        if self.traits.reads_places and self.rules.are_rowwise:
+            _, more["distinct"], more["places"] = np.unique(keys, return_index=True, return_inverse=True)
         return Request.of(self.plan.prompt, *self.trail.follow(keys), self.session.device, **more)
 
     def commit(self, due: Due, logits: Tensor) -> tuple[Step, Departure | None]:
         """Apply the rules, let the strategy choose, and write the step down."""
         self.replayed = self._fed = None
-        scored = self.rules.apply(due.request.ids, logits)
+        scored = self._score(due.request, logits)
         turn, seen = self._select(self._turn(due, scored), scored)
         if np.isnan(seen.picks.score).any() or (seen.picks.score == np.inf).any():
             raise ValueError(
@@ -119,6 +121,12 @@ class Stepper:
         self._fed = due.taken + 1
         return step, outcome.departure
 
+    def _score(self, request: Request, logits: Tensor) -> Scored:
+        if "places" not in request.cargo.arrays:
+            return self.rules.apply(request.ids, logits)
+        rows = request.cargo["distinct"]
+        return replace(self.rules.apply(request.ids[rows], logits[rows]), places=request.cargo["places"])
+
     def _turn(self, due: Due, scored: Scored) -> Turn:
         ids, criteria = due.request.ids, self.rules.criteria
         assert due.frontier is not None
@@ -130,6 +138,7 @@ class Stepper:
             raw=scored.raw,
             scores=scored.scores,
             sums=due.request.cargo["sums"],
+            places=scored.places,
             finals=due.request.cargo["finals"],
             ends=lambda rows, new: criteria.ends(torch.cat([ids[rows], new[:, None]], 1), self.traits.judged),
             rescore=lambda start: self.rules.apply_to(ids, start, scored.raw).scores,

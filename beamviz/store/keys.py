@@ -1,5 +1,6 @@
 """The 64-bit hash behind node keys. It is integer arithmetic only, so every process and device agrees on it."""
 
+from collections.abc import Iterable
 from typing import TypeVar
 
 import numpy as np
@@ -33,6 +34,17 @@ def child_keys(parents: Words | int, tokens: Words) -> Words:
         state *= factor
     state ^= shift_right(state, 31)
     return state
+
+
+def path_keys(root: int, tokens: Iterable[int]) -> list[int]:
+    """The keys from a root down a text: `child_keys` in plain integers, which is quicker for one at a time."""
+    keys = [int(root)]
+    for token in tokens:
+        state = ((int(token) + 1) * _GOLDEN + keys[-1]) % 2**64
+        for bits, factor in ((30, _FIRST), (27, _SECOND)):
+            state = (state ^ state >> bits) * factor % 2**64
+        keys.append(signed(state ^ state >> 31))
+    return keys
 
 
 def as_words(values: Tensor) -> Tensor:

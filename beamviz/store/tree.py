@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from beamviz.store.index import as_array
-from beamviz.store.keys import child_keys, hash_rows
+from beamviz.store.keys import child_keys, hash_rows, path_keys
 from beamviz.store.map import TensorDictMap
 
 NO_PARENT = 0
@@ -68,10 +68,7 @@ class PrefixTree:
 
     def spell(self, root: int, tokens: Sequence[int]) -> list[int]:
         """The keys that the prefixes of `tokens` have under `root`, whether or not the tree holds them."""
-        keys = [root]
-        for token in np.array(tokens, np.int64).reshape(-1, 1):
-            keys.append(int(child_keys(keys[-1], token)[0]))
-        return keys[1:]
+        return path_keys(root, tokens)[1:]
 
     def find(self, root: int, tokens: Sequence[int]) -> int | None:
         """The key of the node that `tokens` lead to from `root`, or None."""

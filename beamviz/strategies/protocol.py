@@ -68,6 +68,8 @@ class Traits:
         What a text must hold to be a result.
     judged
         How many of the picks compete; any after them are only shown, and the user's stopping criteria do not see them.
+    reads_places
+        Whether it can do with one row of scores for each distinct prefix; see `Turn.places`.
     notices
         What the user should know before the first step.
     """
@@ -78,6 +80,7 @@ class Traits:
     requirement: Requirement | None = None
     judged: int | None = None
     notices: tuple[str, ...] = ()
+    reads_places: bool = False
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,8 @@ class Turn:
         The best entry of a plain beam search, or none; see `Traits.needs_baseline`.
     finals
         The final scores in the frontier's pool.
+    places
+        For a strategy that has `Traits.reads_places`: if not None, the row of `raw` and `scores` for each row.
     """
 
     frontier: Frontier
@@ -156,6 +161,7 @@ class Turn:
     exact_ties: bool = False
     baseline: np.ndarray = field(default_factory=no_entries)
     finals: Tensor = field(default_factory=lambda: torch.zeros(0))
+    places: Tensor | None = None
 
     def pick(self, flat: Tensor, totals: Tensor) -> dict[str, Tensor]:
         """Candidates from their indices in the flattened ``[n, vocab]`` table and their running sums."""

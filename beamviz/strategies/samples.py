@@ -7,6 +7,7 @@ from torch import Tensor
 from beamviz.record.entries import ENTRY, RULED_OUT, End, Fate, Frontier, best_first, distinct, is_real
 from beamviz.record.record import Shape
 from beamviz.strategies.protocol import Outcome, Plan, Traits, Turn, draw, mark_ended
+from beamviz.strategies.sparse import draw_rows
 
 
 class Samples:
@@ -20,7 +21,9 @@ class Samples:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.traits = Traits(Shape(samples=True), judged=plan.width)
+        self.traits = Traits(
+            Shape(samples=True), judged=plan.width, reads_places=type(self) is Samples and plan.seat[1] == 1
+        )
 
     def start(self, live: np.ndarray, finished: np.ndarray) -> Frontier:
         """See `Strategy`. The samples are dealt out among the live beams."""
@@ -30,11 +33,12 @@ class Samples:
 
     def select(self, turn: Turn) -> dict[str, Tensor]:
         """See `Strategy`."""
-        tokens, (count, vocab) = self._choose(turn), turn.scores.shape
+        tokens, count, vocab = self._choose(turn), len(turn.sums), turn.scores.shape[1]
         if self.plan.eos and self.plan.pad in range(vocab):
             tokens = tokens.masked_fill(turn.sums <= RULED_OUT / 2, self.plan.pad or 0)
         rows = torch.arange(count, device=tokens.device)
-        return turn.pick(rows * vocab + tokens, turn.sums + turn.scores[rows, tokens])
+        gains = turn.scores[rows if turn.places is None else turn.places, tokens]
+        return turn.pick(rows * vocab + tokens, turn.sums + gains)
 
     def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
         """See `Strategy`."""
@@ -55,4 +59,6 @@ class Samples:
         return Outcome(nodes, Frontier(rows, pool), stop, by_score=False)
 
     def _choose(self, turn: Turn) -> Tensor:
+        if turn.places is not None:
+            return draw_rows(turn.scores, turn.places, turn.generator)
         return draw(turn.scores, 1, turn.generator, self.plan.seat)[:, 0]

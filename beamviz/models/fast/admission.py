@@ -1,7 +1,7 @@
 """Decide whether a search may take the shared-prefix path, which is silently wrong on models that it does not suit."""
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from beamviz.models.fast.shadow import Shadow
 from beamviz.models.fast.tuning import allowed_kernels
 from beamviz.models.model_inputs import depends_on_company, unusual
 from beamviz.models.prepare import Prepared
+from beamviz.models.stamp import Stamp
 
 _ATTENDING = {"full_attention", "sliding_attention", "chunked_attention"}
 _KNOWN_CODE = ("torch.nn.modules", "transformers.", "peft.tuners.lora", "peft.utils.other")
@@ -25,34 +26,45 @@ class _Check:
     structure: Any
     shadow: Shadow | None
     failure: str = ""
+    stamps: "weakref.WeakSet[Stamp]" = field(default_factory=weakref.WeakSet)
 
 
 _checked: "weakref.WeakKeyDictionary[Any, _Check]" = weakref.WeakKeyDictionary()
 
 
-def shared_prefix_runner(prepared: Prepared, fast: bool | None, digest: Any) -> SharedPrefixRunner:
-    """A runner for the shared-prefix path, or `Unsuited`. `digest` is that of the model's weights."""
+def shared_prefix_runner(prepared: Prepared, fast: bool | None, stamp: Stamp) -> SharedPrefixRunner:
+    """A runner for the shared-prefix path, or `Unsuited`."""
     model = prepared.model
     if fast is False:
         raise Unsuited("fast=False")
-    if objection := _config_objection(model) or _input_objection(prepared) or _module_objection(model):
+    if objection := _config_objection(model) or _input_objection(prepared):
         raise Unsuited(objection)
     if model.dtype != torch.float32 and not fast:
         raise Unsuited("outside float32, rounding alone can change the beams; fast=True opts in")
-    structure, check = (_structure(model), digest), _checked.get(model)
-    if check is None or check.structure != structure:
-        del check  # so that the old packed weights are freed before new ones are made
-        _checked.pop(model, None)
-        try:
-            check = _Check(structure, checked_shadow(prepared))
-        except Unsuited as failure:
-            check = _Check(structure, None, str(failure))
-        _checked[model] = check
+    check = _checked.get(model)
+    if check is None or stamp not in check.stamps:  # a stamp watches the model for all the searches that share it
+        del check  # so that old packed weights are freed before new ones are made
+        check = _check(prepared, stamp)
     if check.shadow is None:
         raise Unsuited(check.failure)
     if check.shadow.stage.blank in prepared.prompt.start[:-1]:
         raise Unsuited("the decoder's first tokens hold padding, which shifts the positions after it")
     return SharedPrefixRunner(check.shadow, prepared)
+
+
+def _check(prepared: Prepared, stamp: Stamp) -> _Check:
+    model = prepared.model
+    if objection := _module_objection(model):
+        raise Unsuited(objection)
+    structure = (_structure(model), stamp.digest)
+    if model not in _checked or _checked[model].structure != structure:
+        _checked.pop(model, None)
+        try:
+            _checked[model] = _Check(structure, checked_shadow(prepared))
+        except Unsuited as failure:
+            _checked[model] = _Check(structure, None, str(failure))
+    _checked[model].stamps.add(stamp)
+    return _checked[model]
 
 
 def _config_objection(model: Any) -> str | None:

@@ -44,7 +44,7 @@ def _plain(layer: TunedLinear, x: Tensor) -> Tensor:
 
 
 def _transposed(layer: TunedLinear, x: Tensor) -> Tensor:
-    product = (layer.weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
+    product = torch.mm(layer.weight, x.reshape(-1, layer.in_features).t()).t().contiguous().view(*x.shape[:-1], -1)
     return product if layer.bias is None else product.add_(layer.bias)
 
 

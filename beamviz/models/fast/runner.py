@@ -16,7 +16,7 @@ from beamviz.models.fast.planning import Segment, node_segments, prompt_segment
 from beamviz.models.fast.shadow import Shadow
 from beamviz.models.prepare import Prepared
 from beamviz.models.runner import Request
-from beamviz.store.keys import child_keys
+from beamviz.store.keys import path_keys
 from beamviz.store.modes import inference_mode
 from beamviz.store.tree import root_key
 
@@ -77,10 +77,8 @@ class SharedPrefixRunner:
 
     def request_along(self, tokens: Sequence[int], count: int) -> Request:
         """The request for the logits after each of the `count` longest prefixes of a text."""
-        written, keys = np.array([tokens], np.int64).reshape(1, -1), [self.root]
-        for token in written.T:
-            keys.append(int(child_keys(keys[-1], token)[0]))
-        return Request(np.array([keys]), written, Cargo(self.shadow.device), count)
+        written = np.array([tokens], np.int64).reshape(1, -1)
+        return Request(np.array([path_keys(self.root, tokens)]), written, Cargo(self.shadow.device), count)
 
 
 @dataclass
