@@ -1,4 +1,4 @@
-"""Every architecture that transformers generates with: run, fork and resume.
+"""Every architecture that transformers generates with: run, fork, resume, and share a forest.
 
 By default this takes a fixed share. ``BEAMVIZ_SWEEP=all`` takes them all.
 """
@@ -9,7 +9,7 @@ import zlib
 import pytest
 import torch
 
-from beamviz import Search
+from beamviz import Search, run_all
 from tests import architectures, tiny
 
 #: Those with a cache or inputs of an odd kind are always in.
@@ -30,6 +30,7 @@ NAMES = [
     for name in architectures.ALL
     if os.environ.get("BEAMVIZ_SWEEP") == "all" or name.startswith(ODD) or zlib.crc32(name.encode()) % 8 == 0
 ]
+PATHS = []
 
 
 def generated(model, inputs, width):
@@ -66,3 +67,16 @@ def test_run_fork_and_resume(name, tmp_path):
             rival = search.steps[3].candidates[1]
             wanted = search.fork(node=rival.key).run().results[0]
             assert search.why_not(list(wanted.tokens)).sums[-1] == pytest.approx(wanted.log_prob, abs=2e-3)
+    if "input_ids" in inputs:
+        prompts = [inputs, {"input_ids": torch.tensor([[12, 6]])}, {"input_ids": torch.arange(4, 19)[None]}]
+        for search, prompt in zip(
+            run_all(Search(model, each, **SETTINGS, num_beams=1) for each in prompts), prompts, strict=True
+        ):
+            assert search.results[0].tokens == generated(model, prompt, 1)
+    PATHS.append(search.execution.path)
+
+
+def test_most_take_the_shared_prefix_path():
+    if len(PATHS) < 30:
+        pytest.skip("needs the sweep to have run before it")
+    assert PATHS.count("shared_prefix") >= len(PATHS) / 2

@@ -91,7 +91,7 @@ def _explain(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) ->
     plan = scorer.plan
     if len(tokens) > plan.max_steps:
         return judge(engine, tokens, text, whole)
-    if tokens and (end := scorer.endings(tokens)[-1]):
+    if tokens and (end := scorer.endings(tokens, len(tokens) - 1)[0]):
         return judge(engine, tokens, text, whole or end != End.LENGTH)
     if not whole or not plan.eos:
         return judge(engine, tokens, text, whole)

@@ -34,6 +34,7 @@ class Criteria:
 
     def __init__(self, criteria: Sequence[Criterion], use: Callable[[Any], Use], gets_scores: bool) -> None:
         self._plain = [criterion for criterion in criteria if criterion.end != End.STOPPING_CRITERIA]
+        self._plain.sort(key=lambda criterion: -criterion.end)  # where several apply, the lowest counts
         self.uses = [use(criterion.call) for criterion in criteria if criterion.end == End.STOPPING_CRITERIA]
         reads = gets_scores and any(_reads_scores(use.original.code) for use in self.uses)
         self._scores: tuple[Tensor, ...] | None = () if reads else None
@@ -47,7 +48,7 @@ class Criteria:
         """For each row of `ids`, the `End` that it meets. The user's criteria see the first `judged` rows only."""
         ends = torch.zeros(len(ids), dtype=torch.int64, device=ids.device)
         for criterion in self._plain:
-            _mark(ends, criterion.call(ids, None), criterion.end)
+            ends.masked_fill_(criterion.call(ids, None), int(criterion.end))
         for use in self.uses if judged != 0 else ():
             if use.applies(ids):
                 _mark(ends[:judged], use(ids[:judged], self._scores), End.STOPPING_CRITERIA)
@@ -55,7 +56,7 @@ class Criteria:
 
 
 def _mark(ends: Tensor, met: Any, end: End) -> None:
-    """Where several apply, the lowest counts."""
+    """Set an end, unless a lower one applies."""
     met = torch.as_tensor(met, dtype=torch.bool, device=ends.device)
     ends.masked_fill_(met & ((ends == 0) | (ends > int(end))), int(end))
 

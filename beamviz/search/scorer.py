@@ -35,13 +35,13 @@ class Scorer:
         self.vocab_size = stepper.session.prepared.vocab_size
         self._engine, self._session, self._record = engine, stepper.session, engine.record
 
-    def endings(self, tokens: Sequence[int]) -> list[End]:
-        """The `End` that a text meets at each of its tokens."""
+    def endings(self, tokens: Sequence[int], first: int = 0) -> list[End]:
+        """The `End` that a text meets at each of its tokens, from place `first` on."""
         ends = []
         if any(self._stepper(place).rules.criteria.uses for place in range(len(tokens))):
-            ends = [score.end or End.NONE for score in self.along(tokens)]
+            ends = [score.end or End.NONE for score in self.along(tokens)][first:]
         ids, start = self._session.ids([tokens]), len(self._record.prompt.start)
-        for place in range(len(ends), len(tokens)):
+        for place in range(first + len(ends), len(tokens)):
             ends.append(End(int(self._stepper(place).rules.criteria.ends(ids[:, : start + place + 1], 0)[0])))
         return ends
 
@@ -58,6 +58,9 @@ class Scorer:
             (len(recorded) == len(tokens) and recorded[-1].end is not None) or not recorded[-1].after > RULED_OUT / 2
         ):
             return recorded
+        steppers = {self._stepper(place) for place in range(len(tokens))}
+        if not recorded and not any(each.rules.names or each.rules.originals for each in steppers):
+            return self._without_rules(tokens, logits, steppers.pop().rules)
         found = []
         for place, (rules, scored, end) in enumerate(self._lead(tokens, logits)):
             score = recorded[place] if place < len(recorded) else _read(rules, scored, 0, tokens[place], end)
@@ -92,6 +95,13 @@ class Scorer:
         """``[n, hidden]``: what the output layer sees after each of some distinct nodes of one depth."""
         self._session.stamp.confirm()
         return self._session.runner.last_states(self._engine.stepper.request(keys)).float().cpu()
+
+    def _without_rules(self, tokens: Sequence[int], logits: Tensor, rules: Rules) -> list[TokenScore]:
+        """`along` for all tokens at once."""
+        ids = self._session.ids([tokens])
+        values = rules.fresh().apply(ids, logits).raw.gather(1, ids[0, -len(tokens) :, None])[:, 0].cpu().numpy()
+        possible = int(np.append(values > RULED_OUT / 2, False).argmin())
+        return [TokenScore(float(value), value, None, None) for value in values[: possible + 1]]
 
     def _stepper(self, taken: int) -> Stepper:
         return self._engine.branch_at(taken + 1).stepper

@@ -118,6 +118,7 @@ class Stepper:
         outcome = self.strategy.settle(turn, seen.entries.copy(), seen.answer)
         stop = stop_reason(turn, outcome, self.rules, scored, self.plan.width)
         step = self.recorder.write(turn, seen, outcome, stop, self._randomness.state())
+        self.trail.expect(turn.frontier.rows["key"], seen.entries["key"], seen.picks.row, seen.picks.token)
         self._fed = due.taken + 1
         return step, outcome.departure
 

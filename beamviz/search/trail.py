@@ -11,17 +11,20 @@ class Trail:
     def __init__(self, tree: PrefixTree) -> None:
         self._tree = tree
         self._lines = np.zeros((2, 0, 1), np.int64)  # keys and tokens, each [rows, 1 + depth]
+        self._children: dict[int, tuple[int, int]] = {}  # key -> its parent's row in the lines, and its token
+
+    def expect(self, parents: np.ndarray, keys: np.ndarray, rows: np.ndarray, tokens: np.ndarray) -> None:
+        """Note the candidates that extend the rows `parents`, since the next rows will be among them."""
+        self.follow(parents)
+        self._children = dict(zip(keys.tolist(), zip(rows.tolist(), tokens.tolist(), strict=True), strict=True))
 
     def follow(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For nodes of one depth: their keys from the root, ``[n, 1 + depth]``, and their tokens, ``[n, depth]``."""
-        if np.array_equal(keys, self._lines[0, :, -1]):
-            return self._lines[0], self._lines[1, :, 1:]
-        nodes = self._tree[keys]
-        row_of = {key: row for row, key in enumerate(self._lines[0, :, -1].tolist())}
-        rows = [row_of.get(parent, -1) for parent in nodes["parent"].tolist()]
-        if -1 in rows:
-            self._lines = np.stack([part.numpy() for part in self._tree.lineage(keys)])
-        else:
-            last = np.stack([keys, nodes["token"].numpy()])
-            self._lines = np.concatenate([self._lines[:, rows], last[:, :, None]], 2)
+        if not np.array_equal(keys, self._lines[0, :, -1]):
+            children, self._children = self._children, {}
+            if children.keys() >= set(keys.tolist()):
+                rows, tokens = np.array([children[key] for key in keys.tolist()]).T
+                self._lines = np.concatenate([self._lines[:, rows], np.stack([keys, tokens])[:, :, None]], 2)
+            else:
+                self._lines = np.stack([part.numpy() for part in self._tree.lineage(keys)])
         return self._lines[0], self._lines[1, :, 1:]
