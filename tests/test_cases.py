@@ -184,8 +184,8 @@ def test_the_new_york_ban(search_with):
 
 def test_spelling_is_pointed_out(pretrained, search_with):
     search = search_with(DISTILGPT2, CAT, max_new_tokens=6)
-    assert "A leading space changes the answer: The search returns" in str(search.why_not("floor of"))
-    assert "A leading space changes the answer: “·mat” was pruned" in str(search.why_not("mat"))
+    assert (search.why_not("floor of").verdict, search.explanations[-1].text) == ("found", " floor of")
+    assert "“·mat” was pruned" in str(search.why_not("mat"))
     pieces = [token for part in (" fl", "oor") for token in pretrained(DISTILGPT2)[1].encode(part)]
     answer = search.fork(force=pieces).why_not(" floor")
     assert (answer.verdict, answer.tokens) == ("found", tuple(pieces))

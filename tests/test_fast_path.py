@@ -195,6 +195,9 @@ class Transfers(TorchFunctionMode):
         if any(place in file for file in _callers() for place in self.ON_HOST):
             self._on_host.append(result)
             return result
+        if any(file.endswith("transformers/masking_utils.py") for file in _callers()) and name in self.READS:
+            self.seen.append("the model's own read")  # generate makes it too, in some releases
+            return result
         indices = [x for arg in args[1:2] for x in (arg if isinstance(arg, tuple) else [arg])]
         if name in self.READS or (
             name.endswith("etitem__") and any(getattr(x, "dtype", 0) == torch.bool for x in indices)

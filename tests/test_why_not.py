@@ -28,6 +28,9 @@ def spied_answer(model, prompt, wanted, settings):
         logits = model(torch.tensor([prompt if seq2seq else prompt + list(wanted)]), **given).logits[0, start - 1 : -1]
     score = float(logits.log_softmax(-1)[range(len(wanted)), wanted].sum()) / len(wanted) ** settings["length_penalty"]
     verdict = "found" if results[0][0] == wanted else "search_error" if score > results[0][1] else "model_error"
+    if verdict == "model_error" and settings["length_penalty"] != 1:
+        without = spied_answer(model, prompt, wanted, settings | {"length_penalty": 1.0})
+        verdict = verdict if without["verdict"] == verdict else "setting_error"
     answer = {
         "verdict": verdict,
         "score": score,
@@ -71,7 +74,7 @@ def test_agrees_with_spying_on_generate(kind, fast):
             assert {name: getattr(answer, name) for name in expected} == pytest.approx(expected, abs=2e-4), seed
             verdicts.add(answer.verdict)
         assert search.position == 0
-    assert verdicts == {"found", "search_error", "model_error"}
+    assert verdicts >= {"found", "search_error", "model_error"}
 
 
 def test_on_paper():
@@ -82,7 +85,7 @@ def test_on_paper():
     assert search.why_not("a").verdict == "found"
     beginning = search.why_not("the dog")
     assert (beginning.verdict, beginning.outcome, beginning.step) == ("model_error", "kept", None)
-    assert (beginning.score, beginning.best_score) == pytest.approx((math.log(0.24), math.log(0.36)))
+    assert (beginning.score, beginning.best_score) == pytest.approx((math.log(0.144), math.log(0.324)))
     assert search.why_not("the dog", complete=True).outcome == "finished"
     assert search.why_not("the", complete=True).outcome == "eos_ranked_low"
     assert search.why_not("the dog the cat", complete=True).outcome == "stopped_first"

@@ -23,11 +23,12 @@ class Course:
 
 @dataclass(frozen=True)
 class Scores:
-    """Per token: the model's log-probability, and the running sum up to a ban by `rule`."""
+    """Per token: the model's log-probability, and the running sum up to a ban by `rule`; and each rule's total."""
 
     raw: list[float]
     sums: list[float]
     rule: str | None
+    shares: dict[str, float]
 
 
 def course(record: Record, tokens: Sequence[int]) -> Course:
@@ -92,14 +93,18 @@ def score_text(engine: Engine, tokens: Sequence[int]) -> Scores:
     penalised = record.settings.num_beam_groups > 1
     raw: list[float] = []
     sums: list[float] = []
+    shares: dict[str, float] = {}
     for place, scored in enumerate(Scorer(engine).along(tokens)):
         raw.append(scored.raw)
         if not scored.after > RULED_OUT / 2:
-            return Scores(raw, sums, scored.rule)
+            return Scores(raw, sums, scored.rule, shares)
+        blamed = {scored.rule: float(scored.after) - scored.raw} if scored.rule else {}
+        for name, share in (blamed if scored.shares is None else scored.shares).items():
+            shares[name] = shares.get(name, 0) + share
         # The search's own sum, where it has one, so that a text is never found to beat itself by a rounding error.
         found = None if penalised else record.entry(keys[place], place + 1)
         recorded = found is not None and found[1]["fate"] != Fate.BANNED
         sums.append(
             float(found[1]["score"] if found and recorded else np.float32(sums[-1] if sums else 0) + scored.after)
         )
-    return Scores(raw, sums, None)
+    return Scores(raw, sums, None, shares)

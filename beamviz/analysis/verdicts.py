@@ -1,10 +1,11 @@
 """Judge one sequence of tokens against a finished search, and put the verdict into words."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from beamviz.analysis.draws import is_sampling, unlucky
 from beamviz.analysis.following import Course, Scores, course, measured_course, score_text
 from beamviz.analysis.narrate import count, rule_words, token_words
 from beamviz.record.entries import SURVIVING, End, best_first, distinct, final_score
@@ -22,21 +23,56 @@ def is_returned(record: Record, tokens: tuple[int, ...], whole: bool) -> bool:
     return any((each if whole else each[: len(tokens)]) == tokens for each in candidates)
 
 
-def judge(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> Explanation:
-    """The verdict on `tokens`, as a whole output or as a beginning."""
+@dataclass(frozen=True)
+class Judgement:
+    """What the scores and the record say of a text. `history` is the part of the answer that tells how it fared."""
+
+    answer: Explanation
+    whole: bool
+    history: str = ""
+
+
+def judge(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> Judgement:
+    """A first verdict on `tokens`, as a whole output or as a beginning. It takes no rerun."""
+    answer, fate = _scored(engine, tokens, text, whole)
+    if fate is None:
+        return Judgement(answer, whole)
+    if is_sampling(engine.record.settings) and fate.outcome != "dropped":
+        return Judgement(unlucky(engine.record, answer), whole)
+    history = _history(engine.record, answer, fate)
+    return Judgement(weighed(answer, history, _rival(engine.record, len(tokens), whole)[0]), whole, history)
+
+
+def weighed(answer: Explanation, history: str, rival: str) -> Explanation:
+    """The verdict on a text that was not returned, by its score and its rival's."""
+    score, best = answer.score or 0.0, answer.best_score
+    who = "Under its rules the model" if answer.shares else "The model"
+    if best is None or score > best:
+        against = "and the search returned nothing" if best is None else f"against {best:.4f} for {rival}"
+        sentence = f"{history} {who} prefers it, at {score:.4f} {against}: the search lost it."
+        return replace(answer, verdict="search_error", sentence=sentence)
+    liking = "likes it just as much as" if score == best else "scores it below"
+    sentence = f"{history} {who} {liking} {rival}, at {score:.4f} against {best:.4f}."
+    return replace(answer, verdict="model_error", sentence=sentence)
+
+
+def _scored(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> tuple[Explanation, Course | None]:
+    """The facts about a text, and its course if those do not settle the verdict."""
     record = engine.record
     base = Explanation("unreachable", text=text, tokens=tokens)
     if obstacle := _obstacle(engine, tokens, whole):
-        return replace(base, sentence=f"No search with these settings can write {quote(text)}: {obstacle}.")
+        return replace(base, sentence=f"No search with these settings can write {quote(text)}: {obstacle}."), None
     scores = score_text(engine, tokens)
-    rival, best = _rival(record, len(tokens), whole)
+    best = _rival(record, len(tokens), whole)[1]
     base = replace(base, sums=tuple(scores.sums), best_score=best)
     if len(scores.sums) < len(tokens):
-        return _stopped(record, base, scores)
+        return _stopped(record, base, scores), None
+    base = replace(base, log_prob=sum(scores.raw), shares=scores.shares)
     requirement = Scorer(engine).requirement
     if whole and requirement and not requirement.met_by(tokens):
         rule = requirement.setting
-        return replace(base, verdict="banned", rule=rule, sentence=f"{quote(text)} lacks a word that {rule} requires.")
+        sentence = f"{quote(text)} lacks a word that {rule} requires."
+        return replace(base, verdict="banned", rule=rule, sentence=sentence), None
 
     score = float(final_score(np.float32(scores.sums[-1]), len(tokens), record.settings.length_penalty))
     fate = measured_course(engine, tokens, scores)
@@ -47,7 +83,7 @@ def judge(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> Ex
             if whole
             else f"returns a text that begins with {quote(text)}"
         )
-        return replace(base, verdict="found", sentence=f"The search {words}.")
+        return replace(base, verdict="found", sentence=f"The search {words}."), None
     if fate.outcome in ("pruned", "eos_ranked_low") and fate.step:
         at = fate.step - 1
         base = replace(
@@ -58,19 +94,7 @@ def judge(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> Ex
             margin=fate.margin,
             probability=math.exp(scores.raw[at]),
         )
-    history = _history(record, base, fate)
-    if not whole and fate.outcome == "kept" and score == best:
-        return replace(base, verdict="found", sentence=f"{history} It led at that length, and was overtaken later.")
-    if best is None or score > best:
-        against = "and the search returned nothing" if best is None else f"against {best:.4f} for {rival}"
-        return replace(
-            base,
-            verdict="search_error",
-            sentence=f"{history} The model prefers it, at {score:.4f} {against}: the search lost it.",
-        )
-    liking = "likes it just as much as" if score == best else "scores it below"
-    sentence = f"{history} The model {liking} {rival}, at {score:.4f} against {best:.4f}: the search is not to blame."
-    return replace(base, verdict="model_error", sentence=sentence)
+    return base, fate
 
 
 def _obstacle(engine: Engine, tokens: tuple[int, ...], whole: bool) -> str | None:
@@ -130,8 +154,6 @@ def _history(record: Record, explanation: Explanation, fate: Course) -> str:
         }.get(fate.outcome or "", f"{text} is not what the search returned.")
     token = token_words(record, explanation.tokens[: explanation.step])
     ranked = f"{token} ranked {fate.rank:,}"
-    if record.settings.do_sample and record.settings.num_beams == 1:
-        return f"{text} was not drawn: at step {fate.step}, {ranked}."
     if fate.outcome == "eos_ranked_low":
         return f"{text} fell at its end, in step {fate.step}: {ranked}, too low to finish."
     if fate.margin is None or fate.margin < 0:

@@ -1,44 +1,50 @@
-"""Answer "why not this text?": read the wanted text, judge it, and check whether its spelling matters."""
+"""Answer "why not this text?": read the wanted text, judge it, and settle the cause by reruns."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from beamviz.analysis.causes import settling
+from beamviz.analysis.fixes import with_fixes
 from beamviz.analysis.following import course
-from beamviz.analysis.verdicts import is_returned, judge
-from beamviz.models.inputs import kind_of_prompt
+from beamviz.analysis.verdicts import Judgement, is_returned, judge
+from beamviz.analysis.wanted import Wanted, own_spelling, read_wanted, respaced
 from beamviz.record.entries import End
-from beamviz.record.explanation import VERDICTS, Explanation
+from beamviz.record.explanation import Explanation
 from beamviz.record.settings import MAX_BEAMS
 from beamviz.record.vocabulary import quote
 from beamviz.search.engine import Engine
-from beamviz.search.forest import Task, finishing, foreseeing, grow
-from beamviz.search.forking import opening_tokens, read_tokens
+from beamviz.search.forest import Task, finishing, foreseeing, grow, result_of
 from beamviz.search.scorer import Scorer
 
 _WIDTHS_AT_ONCE = 12  # a forest of them costs little more than its widest, but the search may stop after any wave
+_BEST_FIRST = ("found", "search_error", "unlucky_draw", "model_error", "banned", "unreachable")
 
 
-def why_not(engine: Engine, wanted: Any, complete: bool | None = None) -> Explanation:
+def why_not(engine: Engine, wanted: Any, complete: bool | None = None, *, fix: bool = False) -> Explanation:
     """Explain a text or ids. `complete` says whether it is a whole output or a beginning."""
+    answer, whole = result_of(explaining(engine, wanted, complete))
+    return with_fixes(engine, answer, whole) if fix else answer
+
+
+def explaining(engine: Engine, given: Any, complete: bool | None) -> Generator[Any, Any, tuple[Explanation, bool]]:
+    """The task of `why_not`. It also tells whether the text was taken for a whole output."""
     engine.require_model()
     record = engine.record
     whole = record.prompt.encoder_decoder if complete is None else complete
-    if isinstance(wanted, str) and (missing := record.vocabulary.unwritable(wanted)):
+    if isinstance(given, str) and (missing := record.vocabulary.unwritable(given)):
         lacking = " or ".join(map(quote, missing[:5]))
-        sentence = f"The model cannot write {quote(wanted)}: its tokenizer has no token for {lacking}."
-        return Explanation("unreachable", text=wanted, sentence=sentence)
-    if isinstance(wanted, str):
-        tokens = () if whole and not wanted else read_tokens(engine, wanted, "The wanted text", start=True)
-        return _explain_text(engine.complete(), wanted, tokens, whole)
-    tokens = read_tokens(engine, wanted, "The wanted text", start=True)
-    explanation = _explain(engine.complete(), tokens, record.vocabulary.text(tokens), whole)
-    start = record.prompt.start
-    if record.prompt.encoder_decoder and tokens[: len(start)] == start and explanation.verdict != "found":
-        hint = f"If these ids are a row of generate's output, leave out the decoder's start, {list(start)}."
-        return replace(explanation, sentence=f"{explanation} {hint}")
-    return explanation
+        sentence = f"The model cannot write {quote(given)}: its tokenizer has no token for {lacking}."
+        return Explanation("unreachable", text=given, sentence=sentence), whole
+    yield from finishing(engine)
+    wanted = read_wanted(engine, given, whole)
+    yield from _preparing(engine, wanted.tokens)
+    judged = _judge(engine, wanted, whole)
+    if isinstance(given, str) and judged.answer.verdict != "found":
+        wanted, judged = _best_reading(engine, wanted, judged, whole)
+    answer = yield from settling(engine, judged)
+    return replace(answer, sentence=" ".join([answer.sentence, *wanted.notes])), judged.whole
 
 
 def with_smallest_width(
@@ -71,86 +77,37 @@ def with_smallest_width(
     return replace(explanation, sentence=f"{explanation} No width up to {cap}{since} returns it.")
 
 
-def preparing(engine: Engine, wanted: Any) -> Task:
-    """The task of running, in a forest's passes, what `why_not` will most likely ask of the model."""
-    try:
-        tokens = read_tokens(engine, wanted, "The wanted text", start=True)
-    except ValueError:  # why_not has words for that
-        return
-    tokens = _as_output(engine, wanted, tokens) if isinstance(wanted, str) else tokens
-    plan = Scorer(engine).plan
+def _preparing(engine: Engine, tokens: tuple[int, ...]) -> Task:
+    """The task of running, in a forest's passes, what judging a text will ask of the model."""
+    plan = engine.stepper.plan
     if len(tokens) <= plan.max_steps:
         fate = course(engine.record, (*tokens, *plan.eos[:1]))
         is_unranked = fate.outcome == "pruned" and fate.rank is None
         yield from foreseeing(engine, tokens[: plan.max_steps - 1], fate.step if is_unranked else None)
 
 
-def _explain(engine: Engine, tokens: tuple[int, ...], text: str, whole: bool) -> Explanation:
-    """Judge tokens; a whole output gets whichever EOS serves it best."""
-    scorer = Scorer(engine)
+def _judge(engine: Engine, wanted: Wanted, whole: bool) -> Judgement:
+    """A whole output gets whichever EOS serves it best."""
+    scorer, tokens, text = Scorer(engine), wanted.tokens, wanted.text
     plan = scorer.plan
-    if len(tokens) > plan.max_steps:
-        return judge(engine, tokens, text, whole)
-    if tokens and (end := scorer.endings(tokens, len(tokens) - 1)[0]):
+    end = scorer.endings(tokens, len(tokens) - 1)[0] if 0 < len(tokens) <= plan.max_steps else End.NONE
+    if end:
         return judge(engine, tokens, text, whole or end != End.LENGTH)
-    if not whole or not plan.eos:
+    if not whole or not plan.eos or tokens[-1:] in [(eos,) for eos in plan.eos]:
         return judge(engine, tokens, text, whole)
     options = [judge(engine, (*tokens, eos), text, True) for eos in plan.eos]
-    return min(options, key=lambda option: (VERDICTS.index(option.verdict), -(option.score or 0)))
+    return min(options, key=lambda each: (_BEST_FIRST.index(each.answer.verdict), -(each.answer.score or 0)))
 
 
-def _opening(engine: Engine) -> tuple[int, ...]:
-    """Outputs open as the model's own do: with BART's ``<s>``, for one."""
-    record, opening = engine.record, opening_tokens(engine)
-    for best in record.results(len(record.steps))[:1] if record.prompt.encoder_decoder and not opening else ():
-        if best.tokens[0] in record.vocabulary.special and best.tokens[0] not in Scorer(engine).plan.eos:
-            return best.tokens[:1]
-    return opening
-
-
-def _as_output(engine: Engine, text: str, tokens: tuple[int, ...]) -> tuple[int, ...]:
-    record, opening = engine.record, _opening(engine)
-    for best in record.results(len(record.steps))[:1] if record.prompt.encoder_decoder else ():
-        tokens = kind_of_prompt(record.prompt).wanted(record.vocabulary, text, tokens, best)
-    return tokens if tokens[: len(opening)] == opening else opening + tokens
-
-
-def _explain_text(engine: Engine, text: str, tokens: tuple[int, ...], whole: bool) -> Explanation:
-    record, opening, tokens = engine.record, _opening(engine), _as_output(engine, text, tokens)
-    vocabulary, results = record.vocabulary, record.results(len(record.steps))
-    explanation = _explain(engine, tokens, text, whole)
-    if explanation.verdict == "found":
-        return explanation
-
-    # The search may have written the same characters with other tokens.
-    spelled = vocabulary.text(tokens)
-    for result in results:
-        if own := _spelling(engine, result.tokens, spelled, whole):
-            other = explanation if own == explanation.tokens else _explain(engine, own, text, whole)
-            if other.tokens != explanation.tokens and (other.verdict == "found" or explanation.outcome == "pruned"):
-                note = f"The search wrote it with other tokens; the tokenizer's own give {explanation.verdict}."
-                return replace(other, sentence=f"{other} {note}")
-            break
-
-    is_spaced = vocabulary.trims or spelled.startswith(" ") or kind_of_prompt(record.prompt).listens
-    if text[:1].strip() and not is_spaced:
-        spaced = opening + tuple(vocabulary.encode(" " + text))
-        other = _explain(engine, spaced, " " + text, whole) if spaced != tokens else explanation
-        if other is not explanation and _fares_better(other, explanation):
-            return replace(explanation, sentence=f"{explanation} A leading space changes the answer: {other}")
-    return explanation
-
-
-def _fares_better(other: Explanation, explanation: Explanation) -> bool:
-    """Whether another spelling is the likelier one, judged by its first token."""
-    return other.verdict == "found" or not explanation.sums or not other.sums or other.sums[0] > explanation.sums[0]
-
-
-def _spelling(engine: Engine, result: tuple[int, ...], text: str, whole: bool) -> tuple[int, ...] | None:
-    """The tokens of `result`, or of a beginning of it, that spell `text`."""
-    vocabulary = engine.record.vocabulary
-    if whole:
-        return result if vocabulary.text(result) == text else None
-    if not vocabulary.text(result).startswith(text):
-        return None
-    return next((result[:end] for end in range(1, len(result) + 1) if vocabulary.text(result[:end]) == text), None)
+def _best_reading(engine: Engine, wanted: Wanted, judged: Judgement, whole: bool) -> tuple[Wanted, Judgement]:
+    """Try a text with the space that it needs, and with the tokens in which the search itself wrote it."""
+    if own_spelling(engine, wanted, whole) is None and (spaced := respaced(engine, wanted)) is not wanted:
+        wanted, judged = spaced, _judge(engine, spaced, whole)
+    tokens = own_spelling(engine, wanted, whole)
+    if tokens is None or judged.answer.verdict == "found":
+        return wanted, judged
+    note = "It was read in the tokens that the search wrote it with, which are other tokens than the tokenizer's own."
+    own = replace(wanted, tokens=tokens, notes=(*wanted.notes, note))
+    other = _judge(engine, own, whole)
+    is_better = other.answer.verdict == "found" or judged.answer.outcome == "pruned"
+    return (own, other) if is_better and other.answer.tokens != judged.answer.tokens else (wanted, judged)

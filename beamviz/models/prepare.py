@@ -114,7 +114,7 @@ def call_keywords(subject: Subject, model: Any, prompt: Prompt, settings: Settin
     }
     keywords |= subject.kind.limit_keywords(settings)
     if (limit := settings.get("max_new_tokens")) and limit.origin == "default":  # spelled out, or generate warns
-        keywords["max_new_tokens"] = min(limit.value, (_context(model) or 2**31) - _start_length(prompt))
+        keywords["max_new_tokens"] = min(limit.value, (context_of(model) or 2**31) - _start_length(prompt))
     if subject.is_function:
         keywords["use_cache"] = False
     return subject.kind.finish_keywords(keywords, subject.device) | as_tensors(
@@ -177,9 +177,9 @@ def prepare(subject: Subject, prompt: Prompt, settings: Settings, *, defer_encod
 
 def can_defer_encoder(subject: Subject, prompt: Prompt) -> bool:
     """Whether `generate` would only hand ids to the encoder, and its output on to the loop."""
-    is_text = prompt.inputs.keys() - {"attention_mask", "decoder_input_ids"} == {"input_ids"}
-    is_plain = getattr(type(subject.model), "generate", None) is GenerationMixin.generate
-    return prompt.encoder_decoder and is_text and is_plain
+    if not prompt.encoder_decoder or prompt.inputs.keys() - {"attention_mask", "decoder_input_ids"} != {"input_ids"}:
+        return False
+    return getattr(type(subject.model), "generate", None) is GenerationMixin.generate
 
 
 def _check_token_ids(settings: Settings, size: int) -> None:
@@ -193,7 +193,8 @@ def _check_token_ids(settings: Settings, size: int) -> None:
                     raise ValueError(f"{name} must hold token ids from 0 to {size - 1}, not {token!r}.")
 
 
-def _context(model: Any) -> int | None:
+def context_of(model: Any) -> int | None:
+    """How many tokens the decoder can hold, if it has a limit."""
     config = model.config.get_text_config(decoder=True)
     limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions"))
     return next((limit for limit in limits if limit and limit > 0), None)
@@ -211,7 +212,7 @@ def _given_length(prompt: Prompt) -> int:
 
 def _check_lengths(model: Any, prompt: Prompt, settings: Settings) -> None:
     """Refuse a search that cannot fit, before the model does any work."""
-    context, start = _context(model), _start_length(prompt)
+    context, start = context_of(model), _start_length(prompt)
     given = _given_length(prompt)
     if context and given + (not prompt.encoder_decoder) > context and not prompt.captured:
         raise ValueError(f"The prompt has {given:,} tokens and the model's context holds {context:,}. Shorten it.")

@@ -1,5 +1,6 @@
 """Apply logits processors one at a time, so that a change of score can be laid at a setting's door."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -150,6 +151,18 @@ class Rules:
         last_ban = len(out) - 1 - (~out)[::-1].argmax(0)  # rule i turns stage i into stage i + 1
         moved = np.where(moves.max(0) > 0, moves.argmax(0), NO_RULE)
         return np.where(out[-1], np.where(out.all(0), NO_RULE, last_ban), moved)
+
+    def shares(self, scored: Scored, row: int, token: int) -> dict[str, float]:
+        """What each rule added to a token's log-probability. Where scores are normalised, that is after each rule."""
+        if not self.names:
+            return {}
+        stages = torch.stack([stage[row] for stage in scored.stages])
+        values = (_normalised(stages) if self._normalises else stages)[:, token].diff().tolist()
+        shares: dict[str, float] = {}
+        for name, value in zip(self.names, values, strict=True):
+            if name and name != "force" and value and math.isfinite(value):
+                shares[name] = shares.get(name, 0) + value
+        return shares
 
     def culprits(self, scored: Scored, rows: np.ndarray) -> list[str]:
         """The rules that removed any token of the chosen rows."""

@@ -2,14 +2,14 @@
 
 import math
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from beamviz.record.container import VERSION, pack, unpack
 from beamviz.record.entries import ENTRY, OUTLOOK, End, Fate, Frontier, is_real
-from beamviz.record.explanation import Explanation
+from beamviz.record.explanation import Explanation, Fix
 from beamviz.record.migration import from_version_1, levels
 from beamviz.record.record import Captured, Execution, Prompt, Record, Shape, Steering
 from beamviz.record.settings import Setting, Settings, Unsaved, check_values, describe_code, is_plain
@@ -78,6 +78,24 @@ def read(path: str | os.PathLike[str]) -> list[Archive]:
         ) from error
 
 
+def explanation_data(answer: Explanation) -> dict[str, Any]:
+    """An answer as JSON can hold it."""
+    fixes = [
+        {"settings": {name: encode_value(value) for name, value in fix.settings.items()}, "sentence": fix.sentence}
+        for fix in answer.fixes
+    ]
+    return vars(answer) | {"fixes": fixes}
+
+
+def _explanation(saved: dict[str, Any]) -> Explanation:
+    fixes = [
+        Fix({name: _decode_value(value) for name, value in fix["settings"].items()}, str(fix["sentence"]))
+        for fix in saved.get("fixes", ())
+    ]
+    numbers: dict[str, Any] = {"tokens": tuple(map(int, saved["tokens"])), "sums": tuple(map(float, saved["sums"]))}
+    return replace(Explanation(**saved | numbers), fixes=fixes)
+
+
 def encode_value(value: Any) -> Any:
     """A setting's value as JSON. Every JSON object is a tag, so that dicts may have tuples as keys."""
     if not is_plain(value):
@@ -131,7 +149,7 @@ def _write_branch(record: Record, records: list[Record]) -> dict[str, Any]:
             {name: getattr(step, name) for name in _STEP_FIELDS} | {"evicted": list(map(str, step.evicted))}
             for step in record.steps[record.fork_at :]
         ],
-        "explanations": [asdict(explanation) for explanation in record.explanations],
+        "explanations": list(map(explanation_data, record.explanations)),
         "twins": [[str(key), str(twin)] for key, twin in record.twins.items()],
     }
 
@@ -226,10 +244,7 @@ def _read_branch(branch: dict[str, Any], record: Record, earlier: list[Record]) 
     record.departs_at = branch.get("departs_at") and int(branch["departs_at"])
     record.notices = tuple(map(str, branch["notices"]))
     record.twins = {int(key): int(twin) for key, twin in branch["twins"]}
-    record.explanations = [
-        Explanation(**saved | {"tokens": tuple(map(int, saved["tokens"])), "sums": tuple(map(float, saved["sums"]))})
-        for saved in branch["explanations"]
-    ]
+    record.explanations = list(map(_explanation, branch["explanations"]))
     return record
 
 

@@ -1,8 +1,20 @@
 """The answer to "why not this text?"."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-VERDICTS = ("found", "search_error", "model_error", "banned", "unreachable")
+VERDICTS = ("found", "search_error", "model_error", "banned", "unreachable", "setting_error", "unlucky_draw")
+
+
+@dataclass(frozen=True, repr=False)
+class Fix:
+    """The `generate` keywords to change, with which a rerun returned the wanted text."""
+
+    settings: dict[str, Any]
+    sentence: str
+
+    def __repr__(self) -> str:
+        return self.sentence
 
 
 @dataclass(frozen=True, repr=False)
@@ -13,15 +25,17 @@ class Explanation:
     ----------
     verdict
         ``found``; ``search_error``, if the model prefers the text and the search lost it; ``model_error``, if the
-        model prefers what was returned; ``banned``, by a rule; or ``unreachable``, if no search could write it.
+        model prefers what was returned; ``setting_error``, if it would win without one setting; ``unlucky_draw``, if
+        sampling missed it; ``banned``, by a rule; or ``unreachable``, if no search could write it.
     step, token
         Where the text was pruned or banned: the step, from 1, and the token id.
     rank, margin
         The pruned token's place among all continuations of the live beams, and its distance below the cut line.
     rule
-        The setting that banned it.
+        The setting that banned it, or without which it would win.
     score, best_score
-        The text's score and that of what it is compared with, both as in ``sequences_scores``.
+        The text's score and that of what it is compared with, both as in ``sequences_scores``. A beginning has the
+        score of the best text that the search writes from it.
     probability
         The model's own probability of `token`.
     outcome
@@ -33,6 +47,12 @@ class Explanation:
         The wanted text and its ids.
     sums
         Its running sum at each step, up to a ban.
+    log_prob, shares
+        The model's own log-probability for its tokens, and what each rule added to that.
+    chance
+        When sampling, the chance that one sample writes it.
+    fixes
+        With ``fix=True``, the changes that return it, simplest first.
     """
 
     verdict: str
@@ -50,6 +70,10 @@ class Explanation:
     tokens: tuple[int, ...] = ()
     sums: tuple[float, ...] = ()
     sentence: str = ""
+    log_prob: float | None = None
+    shares: dict[str, float] = field(default_factory=dict, hash=False)
+    chance: float | None = None
+    fixes: list[Fix] = field(default_factory=list, hash=False)
 
     def __str__(self) -> str:
         return self.sentence

@@ -188,11 +188,11 @@ class Record:
             self.changed_at = None if parent.changed_at is None else min(parent.changed_at, fork_at)
 
     def fullest(self, answer: Explanation) -> Explanation:
-        """Of the answers about the same tokens, the last that found a width; else `answer`."""
+        """Of the answers about the same tokens, the last that found a fix or a width; else `answer`."""
         same = (
             each for each in reversed(self.explanations) if (each.text, each.tokens) == (answer.text, answer.tokens)
         )
-        return next((each for each in same if each.width is not None), answer)
+        return next((each for each in same if each.width is not None or each.fixes), answer)
 
     def notice(self, sentence: str | None) -> None:
         """Add to the notices, once."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from beamviz.store.modes import no_gradients
 
 #: Work that pauses whenever it needs the model: it yields requests, and is sent their logits or thrown their error.
 Task = Generator[list[Ask], list[Tensor], None]
+Result = TypeVar("Result")
 _MOST_SEARCHES = 64
 
 
@@ -29,6 +31,34 @@ def finishing(engine: Engine) -> Task:
         engine.complete()  # state that cannot be copied may be shared with another search, so none comes in between
     while not engine.record.complete:
         engine.commit((yield [(engine.stepper.session, engine.request())])[0])
+
+
+def side_by_side(tasks: Iterable[Generator[Any, Any, Result]]) -> Generator[Any, Any, list[Result]]:
+    """The task of doing a few tasks in the same passes, which gives their results."""
+    live, results = dict(enumerate(tasks)), dict[int, Result]()
+    answers: dict[int, Any] = dict.fromkeys(live)
+    while True:
+        asks = {}
+        for place, logits in answers.items():
+            try:
+                asks[place] = live[place].send(logits)
+            except StopIteration as stop:
+                results[place] = stop.value
+        if not asks:
+            return [results[place] for place in live]
+        given = iter((yield [ask for own in asks.values() for ask in own]))
+        answers = {place: [next(given) for _ in own] for place, own in asks.items()}
+
+
+def result_of(task: Generator[Any, Any, Result]) -> Result:
+    """Do one task now."""
+    found: list[Result] = []
+
+    def keeping() -> Task:
+        found.append((yield from task))
+
+    grow([keeping()])
+    return found[0]
 
 
 def foreseeing(engine: Engine, tokens: Sequence[int], step: int | None) -> Task:

@@ -33,7 +33,8 @@ def read_tokens(engine: Engine, value: Any, what: str, *, start: bool) -> tuple[
 def opening_tokens(engine: Engine) -> tuple[int, ...]:
     """What an encoder-decoder model is made to write before any text, such as BART's ``<s>``."""
     forced = engine.record.settings.forced_bos_token_id
-    return (forced,) if forced is not None and len(engine.record.prompt.start) == 1 else ()
+    is_opening = forced in engine.record.vocabulary.special and len(engine.record.prompt.start) == 1
+    return (forced,) if forced is not None and is_opening else ()
 
 
 def fork(engine: Engine, force: Any, ban: Any, node: int | None, changes: Mapping[str, Any], at: int) -> Engine:

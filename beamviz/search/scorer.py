@@ -18,12 +18,16 @@ from beamviz.store.modes import no_gradients
 
 @dataclass(frozen=True)
 class TokenScore:
-    """A token's log-probability from the model and after the rules, the rule that changed it most, and its `End`."""
+    """A token's log-probability from the model and after the rules, the rule that changed it most, and its `End`.
+
+    `shares` has what each rule added, where the rules were run one by one.
+    """
 
     raw: float
     after: np.float32
     rule: str | None
     end: End | None
+    shares: dict[str, float] | None = None
 
 
 class Scorer:
@@ -68,6 +72,18 @@ class Scorer:
             if not found[-1].after > RULED_OUT / 2:
                 break
         return found
+
+    @no_gradients
+    def own_sum(self, tokens: Sequence[int]) -> float:
+        """The model's own log-probability for a text, or for as much of it as the limit allows."""
+        tokens = tokens[: self.plan.max_steps]
+        scores = self._session.logits_along(tokens[:-1], len(tokens)).float().log_softmax(-1)
+        return float(scores.gather(1, torch.tensor(tokens, device=scores.device)[:, None]).sum())
+
+    @no_gradients
+    def first_choice(self) -> int:
+        """The model's likeliest first token, before any rule."""
+        return int(self._session.logits_along((), 1).argmax())
 
     @no_gradients
     def step_again(self, number: int) -> tuple[np.ndarray, np.ndarray, Scored]:
@@ -164,4 +180,10 @@ def _read(rules: Rules, scored: Scored, row: int, token: int, end: End | None) -
     at = torch.tensor([[row], [token]], device=scored.raw.device)
     trace = scored.trace(at[0], at[1]).cpu().numpy()
     blamed = rules.blame(trace)[0]
-    return TokenScore(float(trace[0, 0]), trace[1, 0], rules.names[blamed] if blamed >= 0 else None, end)
+    return TokenScore(
+        float(trace[0, 0]),
+        trace[1, 0],
+        rules.names[blamed] if blamed >= 0 else None,
+        end,
+        rules.shares(scored, row, token),
+    )

@@ -127,7 +127,7 @@ class Tuner:
 
     def _candidates(self) -> list[str]:
         if self._names is None:
-            fits = 2 * sum(layer.weight.nbytes for layer in self.layers) < _free_memory()
+            fits = 2 * sum(layer.weight.nbytes for layer in self.layers) < free_memory()
             pays = self._passes >= PACK_AFTER or self._allowed == ["packed"]
             self._names = [name for name in self._allowed if name != "packed" or (fits and pays)]
         return [name for name in self._names if name not in self.broken] or ["plain"]
@@ -173,7 +173,8 @@ def _recall() -> dict[str, dict[str, str]]:
         return {}
 
 
-def _free_memory() -> int:
+def free_memory() -> int:
+    """The bytes that this process could still take."""
     free = psutil.virtual_memory().available
     for limit in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
         if os.access(limit, os.R_OK) and (text := limit.read_text().strip()).isdigit():  # a container's limit
