@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from beamviz import hashing, strategies
-    from beamviz.api import Comparison, Runs, Search, capture, compare, load, run_all
+    from beamviz.api import Comparison, Finding, Runs, Search, capture, compare, load, run_all
     from beamviz.auditing import Audit, audit
     from beamviz.models.per_prefix import per_prefix
-    from beamviz.record.explanation import Explanation
+    from beamviz.record.explanation import Explanation, Fix
     from beamviz.record.step import Candidate, Hypothesis, Step
     from beamviz.store.map import TensorDictMap
     from beamviz.widget import Explorer, explore
@@ -20,6 +20,8 @@ __all__ = [
     "Comparison",
     "Explanation",
     "Explorer",
+    "Finding",
+    "Fix",
     "Hypothesis",
     "Runs",
     "Search",
@@ -38,10 +40,10 @@ __all__ = [
 
 # Names load on first use, so that `import beamviz` and `beamviz --help` do not wait for torch.
 _HOMES = {
-    "api": ("Comparison", "Runs", "Search", "capture", "compare", "load", "run_all"),
+    "api": ("Comparison", "Finding", "Runs", "Search", "capture", "compare", "load", "run_all"),
     "auditing": ("Audit", "audit"),
     "models.per_prefix": ("per_prefix",),
-    "record.explanation": ("Explanation",),
+    "record.explanation": ("Explanation", "Fix"),
     "record.step": ("Candidate", "Hypothesis", "Step"),
     "store.map": ("TensorDictMap",),
     "widget": ("Explorer", "explore"),

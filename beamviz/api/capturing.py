@@ -5,8 +5,11 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any, overload
 
+from beamviz.analysis.diagnosis.outputs import output_faults
+from beamviz.analysis.diagnosis.prompts import prompt_faults
 from beamviz.api.search import Search
 from beamviz.figures import runs_table
 from beamviz.figures.runs_table import Line
@@ -14,13 +17,15 @@ from beamviz.models.capturing.heard import Heard
 from beamviz.models.capturing.rows import Row, batch_size
 from beamviz.models.capturing.tap import listening
 from beamviz.models.loading import load_subject, own_tokenizer
+from beamviz.models.options import resolve
 from beamviz.models.subject import Subject
+from beamviz.record.settings import MAX_STEPS
 from beamviz.search.engine import Engine
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_COLUMNS = ["prompt", "output", "problem"]
+_COLUMNS = ["prompt", "output", "problem", "flags"]
 
 
 class Runs(Sequence[Search]):
@@ -65,10 +70,12 @@ class Runs(Sequence[Search]):
         return runs_table.as_html(self._lines())
 
     def to_dataframe(self) -> "pd.DataFrame":
-        """A row per run: its ``prompt``, its first ``output``, and the ``problem`` if it cannot be stepped."""
+        """A row per run: its ``prompt``, its first ``output``, any ``problem`` with stepping it, and ``flags``."""
         import pandas as pd  # slow to import
 
-        return pd.DataFrame([(line.prompt, line.output, line.problem) for line in self._lines()], columns=_COLUMNS)
+        return pd.DataFrame(
+            [(line.prompt, line.output, line.problem, line.flags) for line in self._lines()], columns=_COLUMNS
+        )
 
     def _rows(self) -> list[Row]:
         return [Row(heard, index) for heard in list(self._calls) for index in range(batch_size(heard))]
@@ -108,7 +115,27 @@ class Runs(Sequence[Search]):
         outputs = row.outputs()
         output = subject.vocabulary.text(row.trimmed(outputs[0])) if outputs else None
         notices = self._searches[row].notices if row in self._searches else ()
-        return Line(row.prompt(subject), output, len(outputs), problem, notices)
+        kinds = () if problem or not outputs else _flags(subject, row)
+        return Line(row.prompt(subject), output, len(outputs), problem, notices, kinds)
+
+
+def _flags(subject: Subject, row: Row) -> tuple[str, ...]:
+    """The kinds of finding that a row's prompt and output show, with no search built."""
+    try:
+        source, keywords = row.call(subject)
+        settings = resolve(subject, keywords)
+        prompt = subject.kind.read(subject, source, settings)
+    except (ValueError, TypeError):  # taking the row says why
+        return ()
+    assert source.captured is not None
+    padded = row.outputs()[0]
+    output, given = row.trimmed(padded), source.captured.sequences.shape[1] - len(padded)
+    steps = settings.max_new_tokens or (settings.max_length or 0) - given
+    faults = chain(
+        prompt_faults(subject, prompt, settings, subject.vocabulary.text(output)),
+        output_faults(subject, settings, output, steps, MAX_STEPS),
+    )
+    return tuple(fault.kind for fault in faults)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from beamviz.analysis import look_alikes, reproducing, verifying
 from beamviz.analysis.why_not import why_not, with_smallest_width
+from beamviz.api.diagnosis import Finding, diagnose
 from beamviz.figures import image, page, plot
 from beamviz.figures.scene import View
 from beamviz.models.inputs import Source, has_images, is_text
@@ -248,6 +249,7 @@ class Search:
         *,
         complete: bool | None = None,
         max_width: int | None = None,
+        fix: bool = False,
         progress: bool | Callable[[range], Iterable[int]] = True,
     ) -> Explanation:
         """Follow a text through the whole search, and say why it was or was not returned. The cursor stays.
@@ -261,16 +263,35 @@ class Search:
             encoder-decoder model and a beginning for others.
         max_width
             Also find the smallest ``num_beams`` that returns it, by rerunning at each width up to this one.
+        fix
+            Also look for the smallest changes of settings that return it, in at most 64 reruns; see ``fixes``.
         progress
-            Whether to show a bar for those reruns; or a function that wraps the widths, as ``tqdm`` does.
+            Whether to show a bar for the widths; or a function that wraps the widths, as ``tqdm`` does.
         """
         with self._changing():
-            explanation = why_not(self._engine, wanted, complete)
+            explanation = why_not(self._engine, wanted, complete, fix=fix)
             if max_width is not None:
                 bar = progress if callable(progress) else lambda widths: tqdm(widths, "widths", leave=False)
                 explanation = with_smallest_width(self._engine, explanation, max_width, bar if progress else iter)
             self._record.explanations.append(explanation)
         return explanation
+
+    def diagnose(self, *, rerun: bool = True) -> list[Finding]:
+        """What is wrong with this call, if anything: padding, a missing chat template, a loop, a rule in the way.
+
+        Each `Finding` tells what the mended search writes. With ``rerun=False`` only the record is read, so that is
+        left out, and so is the check for rounding. The cursor stays.
+        """
+
+        def adopt(make: Callable[[], Engine]) -> "Search":
+            with self._changing():
+                engine = make()
+                is_same_model = engine.stepper.session.subject.model is self._engine.stepper.session.subject.model
+                branch = self._around(engine, self._family if is_same_model else [])
+            return branch.run() if rerun else branch
+
+        with self._changing():
+            return diagnose(self._engine, rerun, adopt)
 
     def fork(
         self, force: Any = None, ban: Any = None, *, node: int | None = None, prompt: Any = None, **settings: Any

@@ -20,6 +20,7 @@ class Line:
     outputs: int
     problem: str | None
     notices: tuple[str, ...]
+    flags: tuple[str, ...] = ()
 
     def shown_prompt(self, cells: int) -> str:
         """The prompt's end, which is where the prompts of one script differ."""
@@ -33,7 +34,8 @@ class Line:
     @property
     def note(self) -> str:
         """The problem, or what its search has to say."""
-        return f"Cannot be stepped. {self.problem}" if self.problem else " ".join(self.notices)
+        flags = [f"⚠ {', '.join(self.flags)}"] if self.flags else []
+        return f"Cannot be stepped. {self.problem}" if self.problem else " ".join([*flags, *self.notices])
 
 
 def as_text(lines: Sequence[Line]) -> str:
