@@ -9,8 +9,8 @@ from plotly.subplots import make_subplots
 from beamviz.auditing.summary import ALL_VERDICTS
 from beamviz.figures import style
 
-_COLOURS = (style.GREEN, style.ORANGE, style.BLUE, style.RED, style.GREY, style.PINK)
-_PATTERNS = ("", "/", "", "x", ".", "-")
+_COLOURS = (style.GREEN, style.ORANGE, style.BLUE, style.RED, style.GREY, style.TEAL, style.INK, style.PINK)
+_PATTERNS = ("", "/", "", "x", ".", "|", "+", "-")
 _AGAINST_WIDTH = {
     "mean_score": "Mean score",
     "mean_length": "Mean output length",

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from beamviz.analysis.why_not import preparing, why_not
+from beamviz.analysis.why_not import explaining
+from beamviz.auditing.remedies import trying
 from beamviz.auditing.rows import Row
 from beamviz.models.fast.tuning import repeatable_kernels
 from beamviz.models.inputs import Source
@@ -36,6 +37,9 @@ FIELDS = (
     "error",
     "setting",
     "close_call",
+    "cause",
+    "tried",
+    "gain",
 )
 _NEAR_TIE = 1e-5  # between final scores
 
@@ -136,9 +140,9 @@ class Job:
             return {"verdict": "error", "error": row.problem}
         engine, wanted = self.open(row.source, point, stamp), self.wanted(row.reference)
         yield from finishing(engine)
-        yield from preparing(engine, wanted)
-        answer, record = why_not(engine, wanted, self.complete), engine.record
+        answer, record = (yield from explaining(engine, wanted, self.complete))[0], engine.record
         result = {name: getattr(answer, name) for name in EXPLAINED} | {"explanation": str(answer)}
+        result |= yield from trying(engine, answer)
         results = record.results(len(record.steps))
         for best in results[:1]:
             result |= {"output": best.text, "output_length": len(best.tokens), "output_score": best.score}

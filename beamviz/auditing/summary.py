@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from beamviz.analysis.narrate import count
+from beamviz.auditing.remedies import Group
 from beamviz.record.explanation import VERDICTS
 
 ALL_VERDICTS = (*VERDICTS, "error")
-_WORTH_WIDENING = 0.05
+_ALWAYS_SHOWN = ("found", "search_error", "model_error")
 _ERRORS_SHOWN = 3
 
 
@@ -20,6 +21,7 @@ class Tally:
     verdicts: Counter[str] = field(default_factory=Counter)
     falls: Counter[int] = field(default_factory=Counter)
     rules: Counter[str] = field(default_factory=Counter)
+    causes: dict[str, Group] = field(default_factory=dict)
     outputs: int = 0
     score: float = 0.0
     length: int = 0
@@ -31,6 +33,7 @@ class Tally:
             "verdicts": {verdict: self.verdicts[verdict] for verdict in ALL_VERDICTS},
             "pruned_at_step": dict(sorted(self.falls.items())),
             "banned_by": dict(self.rules.most_common()),
+            "causes": {cause: group.as_dict() for cause, group in self.causes.items()},
             "mean_score": self.score / self.outputs if self.outputs else None,
             "mean_length": self.length / self.outputs if self.outputs else None,
             "lost_better_outputs": self.beaten,
@@ -49,6 +52,8 @@ def summarise(entries: Iterable[dict[str, Any]], widths: Iterable[int]) -> dict[
         for result in results:
             tally = tallies[result["num_beams"]]
             tally.verdicts[result["verdict"]] += 1
+            if result.get("cause"):
+                tally.causes.setdefault(result["cause"], Group()).add(result)
             if result["rank"] is not None:
                 tally.falls[result["step"]] += 1
             if result["verdict"] == "banned":
@@ -76,19 +81,16 @@ def summarise(entries: Iterable[dict[str, Any]], widths: Iterable[int]) -> dict[
 def _advice(width: int, tally: Tally) -> str:
     verdicts = tally.verdicts
     judged = verdicts.total() - verdicts["error"]
-    rows = count(judged, "row")
     if not judged:
         return "No row could be judged."
     if verdicts["found"] == judged:
         return f"At width {width} every reference is found."
-    advice = f"At width {width} the search loses a better reference in {verdicts['search_error']} of {rows}."
-    if verdicts["search_error"] >= _WORTH_WIDENING * judged:
-        advice += " A wider beam is worth trying."
-    if verdicts["model_error"] > verdicts["search_error"]:
-        advice += f" In {verdicts['model_error']} no width can help, as the model prefers its own: work on the model."
-    if tally.rules:
-        advice += f" Rules ban {verdicts['banned']}: look at {tally.rules.most_common(1)[0][0]} first."
-    return advice
+    groups = sorted(tally.causes.items(), key=lambda item: (item[0] == "model", -item[1].rows))
+    words = [f"At width {width}, {verdicts['found']} of {count(judged, 'reference')} are found."]
+    words += [group.advice(cause) for cause, group in groups]
+    if verdicts["model_error"] > (judged - verdicts["found"]) / 2:
+        words.append("That is most of the misses: work on the model or the prompt.")
+    return " ".join(words)
 
 
 def as_text(summary: dict[str, Any]) -> str:
@@ -101,7 +103,7 @@ def as_text(summary: dict[str, Any]) -> str:
     lines = [line(count(rows, "row"), (f"width {width}" for width in widths))]
     for verdict in ALL_VERDICTS:
         counts = [found["verdicts"][verdict] for found in widths.values()]
-        if verdict != "error" or any(counts):
+        if verdict in _ALWAYS_SHOWN or any(counts):
             lines.append(line(verdict, (f"{n} ({n / rows:.1%})" for n in counts)))
     for name, form in (("mean_score", ".3f"), ("mean_length", ".1f"), ("lost_better_outputs", "d")):
         lines.append(

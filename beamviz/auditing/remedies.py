@@ -1,0 +1,90 @@
+"""For a row whose reference was not returned: its cause, and what a rerun with the obvious remedy gains."""
+
+from collections import Counter
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import Any
+
+from beamviz.analysis.narrate import count
+from beamviz.analysis.reruns import Changes, rerunning, switches, typed
+from beamviz.analysis.verdicts import is_returned
+from beamviz.record.explanation import Explanation
+from beamviz.record.settings import MAX_BEAMS
+from beamviz.search.engine import Engine
+
+_PROBLEMS = {
+    "num_beams": "the search loses a reference that scores better",
+    "max_new_tokens": "the reference is longer than the limit",
+    "do_sample": "the reference is not drawn",
+}
+
+
+def trying(engine: Engine, answer: Explanation) -> Generator[Any, Any, dict[str, Any]]:
+    """The task of finding the ``cause``, what was ``tried``, and its ``gain``: ``found``, ``better`` or ``none``."""
+    cause, changes = _remedy(engine, answer)
+    branch = (yield from rerunning(engine, changes)) if changes else None
+    if branch is None:
+        return {"cause": cause}
+    gain = "found" if is_returned(branch.record, answer.tokens, whole=False) else "none"
+    before, after = (each.results(len(each.steps))[:1] for each in (engine.record, branch.record))
+    for old, new in zip(before, after, strict=False) if gain == "none" else ():
+        # Scores can be compared only under the same rules.
+        is_higher = cause == "num_beams" and new.tokens != old.tokens and new.score > old.score
+        is_finished = cause == "max_new_tokens" and len(old.tokens) >= engine.stepper.plan.max_steps
+        gain = "better" if is_higher or (is_finished and len(old.tokens) < len(new.tokens)) else gain
+    return {"cause": cause, "tried": typed(changes), "gain": gain}
+
+
+def _remedy(engine: Engine, answer: Explanation) -> tuple[str | None, Changes]:
+    settings, length = engine.record.settings, len(answer.tokens)
+    if answer.rule is not None:
+        return answer.rule, switches(engine, defaults=True).get(answer.rule, {})
+    if answer.verdict == "search_error":
+        return "num_beams", {"num_beams": min(MAX_BEAMS, max(4, 2 * settings.num_beams))}
+    if answer.verdict == "unlucky_draw":
+        return "do_sample", {"do_sample": False}
+    if answer.verdict == "unreachable" and length > engine.stepper.plan.max_steps:
+        return "max_new_tokens", {"max_new_tokens": 1 << (length + length // 4).bit_length()}
+    return {"model_error": "model"}.get(answer.verdict), {}
+
+
+@dataclass
+class Group:
+    """The rows with one cause."""
+
+    rows: int = 0
+    tried: str = ""
+    gains: Counter[str] = field(default_factory=Counter)
+
+    def add(self, result: dict[str, Any]) -> None:
+        """Count a row. Of the limits that were tried, the highest is kept."""
+        self.rows += 1
+        if result.get("tried"):
+            self.tried = max(self.tried, result["tried"], key=lambda words: (len(words), words))
+            self.gains[result["gain"]] += 1
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain data."""
+        return {
+            "rows": self.rows,
+            "tried": self.tried or None,
+            "found": self.gains["found"],
+            "better": self.gains["better"],
+        }
+
+    def advice(self, cause: str) -> str:
+        """What the reruns of these rows support."""
+        rows = count(self.rows, "row")
+        if cause == "model":
+            return f"In {rows} the model scores its own output above the reference, and no one setting is the cause."
+        problem = f"In {rows} {_PROBLEMS.get(cause, f'{cause} is in the way')}"
+        found, better = self.gains["found"], self.gains["better"]
+        if not self.tried:
+            return f"{problem}."
+        kind = "an output that goes on where it was cut off" if cause == "max_new_tokens" else "a better-scoring output"
+        gains = [f"{what} in {number}" for what, number in (("the reference", found), (kind, better)) if number]
+        if gains:
+            return f"{problem}: pass {self.tried}, which in a rerun gave {' and '.join(gains)} of them."
+        if cause == "max_new_tokens":
+            return f"{problem}: pass {self.tried} to have them judged; in a rerun it returned none of them."
+        return f"{problem}, but a rerun with {self.tried} gained nothing there."
