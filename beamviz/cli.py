@@ -119,6 +119,7 @@ def why_not(
     max_width: Annotated[
         int | None, typer.Option(help="Find the smallest width that returns it, up to this one.")
     ] = None,
+    fix: Annotated[bool, typer.Option("--fix", help="Look for changes of settings that return it.")] = False,
     chat: Chat = False,
     audio: Audio = False,
     device: Device = None,
@@ -128,8 +129,31 @@ def why_not(
     search = _search(
         model, prompt, chat, audio, device, _settings(pairs, num_beams=num_beams, max_new_tokens=max_new_tokens)
     )
-    answer = search.why_not(wanted, complete=complete, max_width=max_width)
-    print(json.dumps(vars(answer)) if as_json else repr(answer))
+    answer = search.why_not(wanted, complete=complete, max_width=max_width, fix=fix)
+    from beamviz.record.archive import explanation_data
+
+    print(json.dumps(explanation_data(answer)) if as_json else repr(answer))
+
+
+@app.command()
+def diagnose(
+    model: Model,
+    prompt: Prompt,
+    num_beams: Width = None,
+    max_new_tokens: Limit = None,
+    pairs: Pairs = None,
+    chat: Chat = False,
+    audio: Audio = False,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Say what is wrong with a call, and what it writes once that is mended. Exits with 0 in either case."""
+    search = _search(
+        model, prompt, chat, audio, device, _settings(pairs, num_beams=num_beams, max_new_tokens=max_new_tokens)
+    )
+    findings = search.diagnose()
+    data = [{"kind": each.kind, "sentence": each.sentence} for each in findings]
+    print(json.dumps(data) if as_json else "\n".join(map(visible, repr(findings).split("\n"))))
 
 
 @app.command()

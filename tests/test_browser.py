@@ -340,3 +340,19 @@ def test_picking_a_captured_run(lab, page):
     runs.select_option(index=0)
     expect(page.locator(".bv-error")).to_contain_text("Run 0 cannot be stepped. max_time")
     expect(runs.locator("option:checked")).to_contain_text("6 7")
+
+
+def test_a_finding_shows_unasked_and_a_fix_takes_one_click(lab, page):
+    lab.open(page, "import beamviz\nfrom tests.tiny import *\nbeamviz.explore(on_table(max_new_tokens=2))")
+    press(page, "Run to end")
+    expect(page.locator(".bv-advice")).to_contain_text("max_new_tokens=2, which you set, cut the text off")
+    page.get_by_role("button", name="Fix it").dblclick()
+    expect(page.locator(".bv-winner")).to_contain_text("a cat </s>")
+    expect(page.locator(".bv-advice")).to_have_count(0)
+    assert len(branches(page)) == 2
+    page.get_by_placeholder("the text you wanted").fill("the dog")
+    press(page, "Find a fix")
+    expect(page.locator(".bv-advice").first).to_contain_text("A rerun with num_beams=1 returns it")
+    page.get_by_role("button", name="Apply this fix").first.click()
+    expect(page.get_by_label("branch").locator("option")).to_have_count(3)
+    expect(page.locator(".bv-winner")).to_contain_text("the dog </s>")

@@ -77,6 +77,14 @@ def test_run_export_and_why_not(beamviz_):
     assert "as in 3-8" in beamviz_("export", "s", "t.pdf", "--steps", "3")[2]
     assert "are for pictures" in beamviz_("export", "s", "t.html", "--no-chart")[2]
     assert beamviz_("run", "model", "4 5", "--set", "do_sample=true")[1].endswith("ran with num_beams=4.\n")
+    (found,) = json.loads(beamviz_("diagnose", "model", "4 5", "-n", "2", "--json")[1])
+    assert found["kind"] == "cut_off"
+    greedy = " ".join(map(str, tiny.generated(tiny.model("llama"), [4, 5], num_beams=1, max_new_tokens=9)[0][0]))
+    answer = json.loads(beamviz_("why-not", "model", "4 5", greedy, "-n", "9", "-b", "8", "--fix", "--json")[1])
+    assert any("num_beams" in fix["settings"] for fix in answer["fixes"])
+    Path("rows.csv").write_text("source,reference\n4 5,6 7\n")
+    swept = json.loads(beamviz_("audit", "model", "rows.csv", "--grid", "early_stopping=true,never", "--json")[1])
+    assert [each["setting"] for each in swept["sweep"]["settings"]] == ["early_stopping=True", "early_stopping='never'"]
     code, out, _ = beamviz_("why-not", "model", "4 5", "9", "--set", "suppress_tokens=[9]", "--json")
     assert (code, json.loads(out)["rule"]) == (0, "suppress_tokens")
 

@@ -4,12 +4,12 @@ import time
 from typing import Any
 
 from beamviz.analysis.narrate import close_calls
-from beamviz.api import Comparison, Search, compare
+from beamviz.api import Comparison, Finding, Search, compare
 from beamviz.figures.ledger import Item, ledger_of
 from beamviz.figures.prose import is_single
 from beamviz.figures.scene import Rival, View
 from beamviz.record.entries import Fate
-from beamviz.record.explanation import Explanation
+from beamviz.record.explanation import Explanation, Fix
 from beamviz.record.step import NextToken
 
 _RUN_SLICE = 0.4  # seconds of stepping between frames, so that Pause is heard during "Run to end"
@@ -38,6 +38,7 @@ class Desk:
         """Switch to a search."""
         self.search, self.record, self.view = search, search.record, View()
         self.mode: str | None = None
+        self._findings: list[Finding] | None = None
         self.selected: Item | None = None
         self.reading: Item | None = None
         self.following: list[NextToken] | None = None
@@ -157,6 +158,25 @@ class Desk:
         if depth and (depth <= self.record.position or self.search.done):
             key = self.search.nodes.spell(self.record.root, answer.tokens[:depth])[-1]
             self.look_at(View.of(self.record).focus, key)
+
+    def findings(self) -> list[Finding]:
+        """What the record shows to be wrong, once the search has ended. It takes no rerun."""
+        if not self.search.done or self.search.max_steps is None or self.comparison is not None:
+            return []
+        if self._findings is None:
+            self._findings = self.search.diagnose(rerun=False)
+        return self._findings
+
+    def mend(self, finding: Finding) -> None:
+        """Run the branch in which a finding is mended."""
+        if finding.fixed is not None:
+            self.show(finding.fixed)
+            self.start("run")
+
+    def apply_fix(self, fix: Fix) -> None:
+        """Run a branch with a fix's settings."""
+        self.fork(0, **fix.settings)
+        self.start("run")
 
     def clear_answer(self) -> None:
         """Stop drawing the wanted text."""

@@ -12,6 +12,7 @@ from IPython.display import display
 from beamviz.analysis.narrate import step_sentence
 from beamviz.api import NoticeWarning, Runs, Search
 from beamviz.widget import panels
+from beamviz.widget.advice import Advice
 from beamviz.widget.canvas import Canvas
 from beamviz.widget.controls import Transport, on_change, set_shown, styled, switch
 from beamviz.widget.desk import Desk
@@ -47,6 +48,7 @@ class Explorer(w.VBox):
             "Share": ShareTool(desk, below, self._canvas),
         }
         self._header, self._sentence, self._error = w.HTML(), w.HTML(), w.HTML()
+        self._findings = Advice(self._act, "bv-notice", "Fix it")
         self._status = w.HTML()  # progress and errors of the tools, beside them
         self._tabs = on_change(styled(switch(*self._tools), "bv-tabs"), below, lambda _: None)
         self._pickers = [] if runs is None else [Picker(desk, runs, self._act, self._say)]
@@ -59,6 +61,7 @@ class Explorer(w.VBox):
             self._error,
             self._sentence,
             self._canvas,
+            self._findings.widget,
             self._tabs,
             self._status,
             *(tool.widget for tool in self._tools.values()),
@@ -120,6 +123,11 @@ class Explorer(w.VBox):
         self._header.value = panels.header(record)
         sentence = step_sentence(record, record.position) if desk.comparison is None else str(desk.comparison)
         self._sentence.value = panels.block("bv-sentence", sentence)
+        found = [
+            (each.sentence, functools.partial(desk.mend, each) if each.can_be_fixed else None)
+            for each in desk.findings()
+        ]
+        self._findings.show(record, found)
         for part in (self._transport, *self._tools.values(), *self._pickers):
             part.update()
         for name, tool in self._tools.items():

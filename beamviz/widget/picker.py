@@ -33,10 +33,13 @@ class Picker:
         first = first_steppable(runs)
         self._places = {runs[first]: first}
         table = runs.to_dataframe().fillna("")
-        lines = [Line(prompt, output, 1, problem, ()) for prompt, output, problem in table.itertuples(index=False)]
+        lines = [
+            Line(prompt, output, 1, problem, (), flags)
+            for prompt, output, problem, flags in table.itertuples(index=False)
+        ]
         labels = [
             f"{number}.  {line.shown_prompt(60)}  →  {line.shown_output(70)}"
-            + ("  (cannot be stepped)" if line.problem else "")
+            + ("  (cannot be stepped)" if line.problem else f"  {line.note}".rstrip())
             for number, line in enumerate(lines)
         ]
         select = w.Select(options=[(label, i) for i, label in enumerate(labels)], rows=min(len(labels), _VISIBLE))

@@ -13,6 +13,7 @@ from beamviz.figures.listing import text_html
 from beamviz.record.explanation import Explanation
 from beamviz.record.record import Record
 from beamviz.widget import panels
+from beamviz.widget.advice import Advice
 from beamviz.widget.canvas import Canvas
 from beamviz.widget.controls import (
     Act,
@@ -48,8 +49,14 @@ class WhyNotTool:
             act,
             lambda: self._ask(max_width=read_number(self.cap, int), progress=self._progress),
         )
+        fix = button(
+            "Find a fix", act, lambda: self._ask(fix=True), "Rerun with other settings, to see which return it"
+        )
+        self._fixes = Advice(act, "bv-report", "Apply this fix")
         clear = button("Clear", act, desk.clear_answer)
-        self.widget = w.VBox([row(self.text, self.kind, ask, widths, self.cap, clear), self.answer])
+        self.widget = w.VBox(
+            [row(self.text, self.kind, ask, fix, widths, self.cap, clear), self.answer, self._fixes.widget]
+        )
 
     def update(self) -> None:
         """Show the answer whose path is drawn."""
@@ -59,15 +66,21 @@ class WhyNotTool:
         if wanted is not None and wanted is not self._shown:  # perhaps asked from code, or on another branch
             self.text.value = wanted.text
         self._shown = wanted
-        self.answer.value = panels.block(
-            "bv-answer", f"{wanted.verdict.replace('_', ' ').capitalize()}. {wanted}" if wanted else ""
+        words, fixes = (
+            (f"{wanted.verdict.replace('_', ' ').capitalize()}. {wanted}", wanted.fixes) if wanted else ("", [])
         )
+        for fix in fixes:
+            words = words.replace(f" {fix.sentence}", "")
+        self.answer.value = panels.block("bv-answer", words)
+        can_run = self._desk.search.max_steps is not None
+        actions = [functools.partial(self._desk.apply_fix, fix) if can_run else None for fix in fixes]
+        self._fixes.show(self._desk.record, list(zip((fix.sentence for fix in fixes), actions, strict=True)))
 
     def _ask(self, **options: Any) -> None:
         if not self.text.value:
             raise ValueError("Type the text that you wanted first.")
         self._apply_edits()  # the answer is about the prompt and settings on show
-        self._say("Following the text through the search…")
+        self._say("Trying other settings…" if "fix" in options else "Following the text through the search…")
         self._desk.ask(self.text.value, complete=self.kind.value, **options)
 
     def _progress(self, widths: range) -> Iterator[int]:
