@@ -18,7 +18,7 @@ lint: .venv/ready
 
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest tests/test_parity.py tests/test_fast_path.py tests/test_speech.py \
-		tests/test_capture.py tests/test_images.py tests/test_samples.py -k "not chat_messages"
+		tests/test_forest.py tests/test_capture.py tests/test_images.py tests/test_samples.py -k "not chat_messages"
 
 .venv-oldest/ready: PINS := $(OLDEST)
 .venv/ready .venv-oldest/ready: pyproject.toml

@@ -24,6 +24,7 @@ ODD = (
     "Mllama",
     "Qwen2VL",
     "Moonshine",
+    "UnlimitedOcr",
 )
 NAMES = [
     name

@@ -14,13 +14,14 @@ from torch.nn.utils.rnn import pad_sequence
 from beamviz.models.alterations import foreign_hooks
 from beamviz.models.compat import cache_in
 from beamviz.models.fast.admission import plain_text_objection
-from beamviz.models.fast.checking import encoded, request_for, small
+from beamviz.models.fast.checking import encoded, request_for, small, with_short_window
 from beamviz.models.model_inputs import depends_on_company, tolerance
 from beamviz.models.prepare import Prepared
 from beamviz.models.reference import ReferenceRunner
 from beamviz.models.runner import Request
 
 Asks = Sequence[tuple["PaddingRunner", Request]]
+_KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv", "hybrid", "mamba", "attention"}
 _BY_TOKEN = ("attention_mask", "position_ids")
 _checked: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
@@ -35,7 +36,8 @@ def may_pad(prepared: Prepared) -> bool:
         model.dtype == torch.float32 and not model.training and not torch.is_autocast_enabled(prepared.device.type)
     )
     config = model.config.get_text_config(decoder=True)
-    return bool(is_plain and is_exact) and not foreign_hooks(model) and not depends_on_company(config)
+    is_known = _KNOWN_LAYERS.issuperset(getattr(config, "layer_types", None) or ())
+    return bool(is_plain and is_exact and is_known) and not foreign_hooks(model) and not depends_on_company(config)
 
 
 class PaddingRunner(ReferenceRunner):
@@ -153,7 +155,8 @@ def pads_alike(prepared: Prepared) -> bool:
 
 def _check(prepared: Prepared) -> bool:
     start = 1 if "encoder_outputs" in prepared.model_kwargs else None
-    long, short = (encoded(small(prepared, prepared.model, ids, start)) for ids in ([8, 4, 6, 3, 5, 9, 7], [3, 7]))
+    model = with_short_window(prepared.model)
+    long, short = (encoded(small(prepared, model, ids, start)) for ids in ([8, 4, 6, 3, 5, 9, 7], [3, 7]))
     tokens = np.array([[5, 9, 4], [8, 4, 3]]) % prepared.vocab_size
     runners, batch, found = [PaddingRunner(long), PaddingRunner(short)], Batch(long), []
     for depth in range(tokens.shape[1] + 1):

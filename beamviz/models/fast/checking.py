@@ -30,7 +30,7 @@ class Unsuited(Exception):
 def checked_shadow(prepared: Prepared) -> Shadow:
     """Build the shadow, and compare it with the model."""
     try:
-        model = _with_short_window(prepared.model)
+        model = with_short_window(prepared.model)
         shadow = Shadow(model)
         probe, decoy = (small(prepared, model, ids) for ids in ([3, 7, 5, 9], [8, 4, 6, 3, 5]))
         # Padding is among the tokens, since some models give it no position.
@@ -84,7 +84,7 @@ def encoded(probe: Prepared) -> Prepared:
     return replace(probe, model_kwargs=probe.model_kwargs | {"encoder_outputs": states}, defers_encoder=False)
 
 
-def _with_short_window(model: Any) -> Any:
+def with_short_window(model: Any) -> Any:
     """The model or, if it has a window, a twin whose window is a few tokens."""
     if not any(getattr(model.config.get_text_config(decoder=True), name, None) for name in _WINDOWS):
         return model
