@@ -186,3 +186,24 @@ def test_a_text_typed_without_its_space(search_with):
     assert (answer.verdict, answer.text) == ("banned", " New York")
     assert "read with a leading space" in str(answer)
     assert "space" not in str(search.why_not(", and"))
+
+
+def test_a_fork_that_changed_its_rules_midway_is_not_rerun_from_the_start():
+    biased = on_table(num_beams=1, sequence_bias=[[[3], -3.0]], suppress_tokens=[0], max_new_tokens=3)
+    fork = biased.run().seek(1).fork(num_beams=2, sequence_bias=None)
+    answer = fork.why_not("a cat", complete=True, fix=True)
+    assert (answer.verdict, answer.fixes) == ("model_error", [])
+    assert "No rerun without suppress_tokens" in str(answer)
+    assert fork.why_not("a").verdict == "model_error"
+    assert [each.fixed for each in on_table(max_new_tokens=2).run().seek(1).fork(ban="the").diagnose()] == [None]
+
+
+def test_two_processors_are_switched_off_together():
+    def no_a(ids, scores):
+        return scores.index_fill(1, torch.tensor([3]), -torch.inf)
+
+    def no_cat(ids, scores):
+        return scores.index_fill(1, torch.tensor([5]), -torch.inf)
+
+    fixes = on_table(logits_processor=[no_a, no_cat]).why_not("a cat", complete=True, fix=True).fixes
+    assert [fix.settings for fix in fixes] == [{"logits_processor": None}]

@@ -173,3 +173,16 @@ def test_rounding_by_batch_and_flags_in_the_table():
     assert "⚠ right_padding" in repr(runs)
     assert finding(runs[0], "rounding").fixed.results[0].tokens == runs[2].results[0].tokens
     assert finding(runs[2], "rounding") is None
+
+
+def test_a_mended_row_changes_nothing_else():
+    model, ids = tiny.model("gpt2"), torch.tensor([[0, 0, 0, 7, 8], [4, 5, 6, 0, 0]])
+    settings = {"max_length": 8, "min_length": 8, "pad_token_id": 0}
+    with beamviz.capture() as runs:
+        model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
+        model.generate(ids, attention_mask=ids > 0, prefix_allowed_tokens_fn=lambda row, _: [10 + row], **settings)
+    masked = model.generate(ids[:1], attention_mask=ids[:1] > 0, **settings)[0, 5:]
+    assert finding(runs[0], "unmasked_padding").fixed.results[0].tokens == tuple(masked.tolist())
+    assert finding(runs[3], "right_padding").fixed is None
+    stopped = on_table(num_beams=1, max_new_tokens=1, stopping_criteria=[lambda ids, scores: ids[:, -1] == 2])
+    assert stopped.diagnose() == []

@@ -4,7 +4,7 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
 
-from beamviz.analysis.reruns import rerunning, setting_words, switches
+from beamviz.analysis.reruns import is_one_call, rerunning, setting_words, switches
 from beamviz.analysis.verdicts import Judgement, judge, weighed
 from beamviz.models.stamp import ModelChanged
 from beamviz.record.explanation import Explanation
@@ -44,6 +44,8 @@ def _going_on(engine: Engine, judged: Judgement) -> Generator[Any, Any, Judgemen
     if judged.whole or answer.verdict not in _LOST:
         return judged
     try:
+        if not is_one_call(record):
+            raise ValueError(f"this fork changed its rules after step {record.changed_at}.")
         branch = engine.branch(0, {}, replace(record.steering, force=answer.tokens), "going on")
         yield from finishing(branch)
     except ModelChanged:

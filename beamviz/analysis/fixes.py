@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from beamviz.analysis.draws import is_sampling
 from beamviz.analysis.narrate import count
-from beamviz.analysis.reruns import Changes, fitted, rerunning, switches, typed
+from beamviz.analysis.reruns import Changes, fitted, is_one_call, rerunning, switches, typed
 from beamviz.analysis.verdicts import is_returned
 from beamviz.record.explanation import Explanation, Fix
 from beamviz.record.settings import MAX_BEAMS
@@ -25,6 +25,9 @@ def with_fixes(engine: Engine, answer: Explanation, whole: bool) -> Explanation:
     """The answer with the fixes that work: single changes or, if there are none, pairs."""
     if answer.verdict == "found" or not answer.tokens:
         return answer
+    if not is_one_call(engine.record):
+        words = "No fix was tried, since this fork changed its rules midway; fork from step 0."
+        return replace(answer, sentence=f"{answer} {words}")
     families = _families(engine, answer)
     singles: list[Trial] = [((name,), changes) for name, options in families.items() for changes in options]
     trials = singles[:BUDGET]
@@ -72,9 +75,19 @@ def _pairs(families: dict[str, list[Changes]]) -> Iterator[Trial]:
     """Pairs of changes, each pair of settings getting its turn before any gets another."""
     few = {name: options[:1] + options[:0:-1][:3] for name, options in families.items()}  # the nearest and the farthest
     lists = [
-        [((a, b), one | other) for one in few[a] for other in few[b]] for a, b in itertools.combinations(families, 2)
+        [((a, b), _both(one, other)) for one in few[a] for other in few[b]]
+        for a, b in itertools.combinations(families, 2)
     ]
     return (trial for turn in itertools.zip_longest(*lists) for trial in turn if trial)
+
+
+def _both(one: Changes, other: Changes) -> Changes:
+    if "logits_processor" not in one.keys() & other.keys():
+        return one | other
+    kept = [
+        code for code in one["logits_processor"] or () if any(code is own for own in other["logits_processor"] or ())
+    ]
+    return {"logits_processor": kept or None}
 
 
 def _proved(engine: Engine, answer: Explanation, whole: bool, trials: list[Trial]) -> list[Fix]:
@@ -88,7 +101,8 @@ def _proved(engine: Engine, answer: Explanation, whole: bool, trials: list[Trial
         branch = yield from rerunning(engine, changes)
         if branch is not None and any(is_returned(branch.record, tokens, whole) for tokens in forms):
             changes, settings = fitted(engine.record.settings, changes), branch.record.settings
-            luck = f", with seed={settings.seed}" if settings.do_sample else ""
+            draws = "the captured call's random numbers" if branch.record.drawing_as else f"seed={settings.seed}"
+            luck = f", with {draws}" if settings.do_sample else ""
             worked[place] = Fix(changes, f"A rerun with {typed(changes)} returns it{luck}.")
 
     grow(attempt(place, changes) for place, (_, changes) in enumerate(trials))

@@ -6,7 +6,7 @@ from typing import Any
 from beamviz.models.options import without_effect
 from beamviz.models.stamp import ModelChanged
 from beamviz.record.record import Record
-from beamviz.record.settings import Settings, brief, describe_code
+from beamviz.record.settings import CODE, Settings, brief, describe_code
 from beamviz.search.engine import Engine
 from beamviz.search.forest import finishing
 
@@ -23,8 +23,21 @@ ORIGINS = {
 }
 
 
+def is_one_call(record: Record) -> bool:
+    """Whether a rerun from the start is the same search. It is not for a fork that changed its rules midway."""
+    return len(record.steering.force) >= (record.changed_at or 0)
+
+
+def can_run_alone(record: Record) -> bool:
+    """Whether a row keeps its rules outside its captured batch. The user's code may tell rows apart."""
+    call = record.prompt.captured
+    return call is None or call.batch == 1 or not any(record.settings.value(name) for name in CODE)
+
+
 def rerunning(engine: Engine, changes: Mapping[str, Any]) -> Generator[Any, Any, Engine | None]:
     """The task of a whole rerun. It gives None where the changes do not fit the search, or its code cannot be rerun."""
+    if not is_one_call(engine.record):
+        return None
     try:
         branch = engine.branch(0, fitted(engine.record.settings, changes), engine.record.steering, typed(changes))
         yield from finishing(branch)

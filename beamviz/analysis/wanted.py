@@ -47,6 +47,8 @@ def respaced(engine: Engine, wanted: Wanted) -> Wanted:
     vocabulary = record.vocabulary
     if vocabulary.trims or kind_of_prompt(record.prompt).listens or not text.strip():
         return wanted
+    if text[0].strip() and any(result.text[:1] == text[0] for result in record.results(len(record.steps))):
+        return wanted  # the search itself begins so, as under a grammar
     if text[0].strip() and not vocabulary.text(wanted.tokens).startswith(" "):
         other, how = " " + text, "with"
     elif text[0] == " " and vocabulary.spell(record.prompt.start[-1:], start=False)[-1:].isspace():

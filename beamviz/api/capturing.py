@@ -131,6 +131,8 @@ def _flags(subject: Subject, row: Row) -> tuple[str, ...]:
     padded = row.outputs()[0]
     output, given = row.trimmed(padded), source.captured.sequences.shape[1] - len(padded)
     steps = settings.max_new_tokens or (settings.max_length or 0) - given
+    if settings.stop_strings or settings.value("stopping_criteria"):  # only a search can tell what ended the text
+        steps = MAX_STEPS
     faults = chain(
         prompt_faults(subject, prompt, settings, subject.vocabulary.text(output)),
         output_faults(subject, settings, output, steps, MAX_STEPS),

@@ -71,7 +71,8 @@ def audit(
     complete
         As for `Search.why_not`.
     grid
-        Settings, each with the values to try. Every combination is run, and compared with the first.
+        Settings, each with the values to try. Every combination is run, and compared with the first. Widths go
+        narrowest first.
     metric
         What they and the widths are compared on: ``chrf``, ``bleu``, ``wer``, or a function of an output and its
         reference, where more is better. With a grid it is by default ``chrf``, and for speech ``wer``.

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from beamviz.analysis.diagnosis.fault import Fault
+from beamviz.analysis.reruns import can_run_alone
 from beamviz.models.inputs import Source
 from beamviz.models.precision import in_float32
 from beamviz.record.record import Record
@@ -12,7 +13,7 @@ from beamviz.search.engine import Engine
 def rounding_faults(engine: Engine) -> Iterator[Fault]:
     """Only a search that is not sampled, and that had a close call or left its captured call, is rerun."""
     record, call = engine.record, engine.record.prompt.captured
-    if record.settings.do_sample or record.changed_at:
+    if record.settings.do_sample or record.changed_at or not can_run_alone(record):
         return
     source, dtype = Source(record.prompt.inputs), record.execution.dtype
     if call is not None and call.batch > 1 and record.departs_at:
