@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from beamviz.record.answers import answer_data, read_answer
 from beamviz.record.container import VERSION, pack, unpack
 from beamviz.record.entries import ENTRY, OUTLOOK, End, Fate, Frontier, is_real
 from beamviz.record.explanation import Explanation, Fix
@@ -150,6 +151,7 @@ def _write_branch(record: Record, records: list[Record]) -> dict[str, Any]:
             for step in record.steps[record.fork_at :]
         ],
         "explanations": list(map(explanation_data, record.explanations)),
+        "answers": list(map(answer_data, record.answers)),
         "twins": [[str(key), str(twin)] for key, twin in record.twins.items()],
     }
 
@@ -245,6 +247,7 @@ def _read_branch(branch: dict[str, Any], record: Record, earlier: list[Record]) 
     record.notices = tuple(map(str, branch["notices"]))
     record.twins = {int(key): int(twin) for key, twin in branch["twins"]}
     record.explanations = list(map(_explanation, branch["explanations"]))
+    record.answers = list(map(read_answer, branch.get("answers", ())))
     return record
 
 

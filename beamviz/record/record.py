@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from beamviz.record.answers import Answer
 from beamviz.record.container import digest
 from beamviz.record.entries import BEST_FATES, ENTRY, NO_RULE, End, Frontier, best_first, distinct, is_real, no_entries
 from beamviz.record.explanation import Explanation
@@ -160,6 +161,7 @@ class Record:
     departs_at: int | None = None
     steering: Steering = field(default_factory=Steering)
     explanations: list[Explanation] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
     #: For each beam marked as a look-alike, the better beam that it resembles.
     twins: dict[int, int] = field(default_factory=dict)
 

@@ -222,6 +222,7 @@ class Engine:
             name=name,
             steering=steering,
             explanations=[],
+            answers=[],
             twins={},
         )
         fork.attach(record, position)

@@ -70,6 +70,17 @@ def foreseeing(engine: Engine, tokens: Sequence[int], step: int | None) -> Task:
         runner.keep(requests, (yield [(session, request) for request in requests]))
 
 
+def own_sums(engine: Engine, texts: Sequence[Sequence[int]]) -> Generator[Any, Any, list[float]]:
+    """The task of finding the model's own log-probability for each text."""
+    session = engine.stepper.session
+    if isinstance(runner := session.runner, SharedPrefixRunner):
+        tables = yield [(session, runner.request_along(tokens[:-1], len(tokens))) for tokens in texts]
+    else:
+        tables = [session.logits_along(tokens[:-1], len(tokens)) for tokens in texts]
+    pairs = zip(tables, texts, strict=True)
+    return [float(table.float().log_softmax(-1).cpu()[range(len(ids)), list(ids)].sum()) for table, ids in pairs]
+
+
 @no_gradients
 def grow(tasks: Iterable[Task]) -> None:
     """Do the tasks. One begins, in order, whenever those under way leave room for it."""

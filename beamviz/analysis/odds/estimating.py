@@ -1,0 +1,47 @@
+"""The probability of an outcome, from texts whose own probabilities are known.
+
+A text that was seen needs no counting, so only the unseen rest is estimated. Each sample is set against all the others:
+their texts count exactly, and if its own text is new to them, it stands for the rest. That is unbiased (as in Good and
+Turing's estimate of unseen mass), and the pass rate of the other new texts serves as a control variate.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+_Z = 1.96
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value in its 95% interval, in its certain bounds."""
+
+    value: float
+    interval: tuple[float, float]
+    bounds: tuple[float, float]
+
+
+def estimate(chances: Mapping[tuple, float], counts: Mapping[tuple, int], passes: set, samples: int) -> Estimate:
+    """`chances` has every known text. `counts` has those that only the `samples` found, with how many did."""
+    low = min(1.0, math.fsum(chance for text, chance in chances.items() if text in passes))
+    unseen = max(0.0, 1 - math.fsum(chances.values()))
+    high = min(1.0, low + unseen)
+    once = [text for text, count in counts.items() if count == 1]
+    passed = sum(text in passes for text in once)
+
+    def rate(hits: int, texts: int) -> float:
+        return (hits + 1) / (texts + 2)
+
+    usual = rate(passed, len(once))
+    total = (samples - sum(counts.values())) * (low + usual * unseen)
+    spread = 1.0  # as if one more new text had gone each way, twice: few new texts do not make the rest certain
+    for text, count in counts.items():
+        hit, chance = text in passes, chances[text]
+        if count == 1:
+            others = rate(passed - hit, len(once) - 1)
+            total += low - hit * chance + others * (unseen + chance) + hit - others
+        else:
+            total += count * (low + unseen * (rate(passed + hit, len(once) + 1) if count == 2 else usual))
+        spread += count * (hit - usual) ** 2 if count <= 2 else 0  # Esty (1983)
+    value, half = min(high, max(low, total / samples)), _Z * math.sqrt(spread) / samples
+    return Estimate(value, (max(low, value - half), min(high, value + half)), (low, high))

@@ -1,0 +1,207 @@
+"""Answers that a search keeps beside its explanations: odds, a text scored by two set-ups, and a prompt's words."""
+
+from dataclasses import asdict, dataclass, field
+from html import escape
+from typing import Any
+
+from beamviz.record.vocabulary import quote, visible
+
+_LOOSE = 0.2  # the width from which bounds say little
+
+
+def share(value: float) -> str:
+    """A probability as a percentage."""
+    return f"{100 * value:.1f}%"
+
+
+def literal(text: str) -> str:
+    """A user's or a model's text in HTML. MathJax is told to keep out."""
+    return f'<span class="tex2jax_ignore mathjax_ignore" style="white-space: pre-wrap">{escape(text)}</span>'
+
+
+def tinted(text: str, strength: float | None, tip: str) -> str:
+    """Text on orange for a strength up to 1, and on blue for one down to -1."""
+    shown = literal("\n".join(visible("." + line)[1:] for line in text.split("\n")))
+    if strength is None:
+        return shown
+    colour = f"{'222,96,12' if strength > 0 else '52,125,230'},{0.6 * min(1, abs(strength)):.2f}"
+    return f'<span title="{escape(tip)}" style="background: rgba({colour}); border-radius: 2px">{shown}</span>'
+
+
+class _Shown:
+    def html(self) -> str:
+        raise NotImplementedError
+
+    def _repr_html_(self) -> str:
+        return self.html()
+
+
+@dataclass(frozen=True, repr=False)
+class TurningPoint:
+    """A `token`, after the text `prefix`, that moves the odds from `before` to `after`. Fresh samples showed it.
+
+    `chance` is that of a sample getting this far and taking it.
+    """
+
+    prefix: str
+    token: str
+    step: int
+    before: float
+    after: float
+    chance: float
+
+    def __repr__(self) -> str:
+        place = f"After {quote(self.prefix, 100)}" if self.prefix else "At the start"
+        return (
+            f"{place}, {quote(self.token)} takes the odds from {self.before:.0%} to {self.after:.0%}; "
+            f"{share(self.chance)} of samples go that way."
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Odds(_Shown):
+    """How often a sampling search writes a text with some outcome.
+
+    Attributes
+    ----------
+    estimate, interval
+        The probability, and its 95% interval.
+    bounds
+        What is certain: the probability of the known texts that pass, and one less that of those that fail.
+    turning_points
+        The tokens at which the odds change most.
+    choices
+        For a list of strings: the odds of each being the first of them in the text, and under None, of none.
+    outcome, setup, samples
+        What was asked, of which search, and how many samples it has.
+    passing
+        The keys of the sampled texts that pass.
+    """
+
+    estimate: float
+    interval: tuple[float, float]
+    bounds: tuple[float, float]
+    turning_points: list[TurningPoint] = field(default_factory=list)
+    choices: dict[str | None, "Odds"] = field(default_factory=dict)
+    outcome: str = ""
+    setup: str = ""
+    samples: int = 0
+    passing: tuple[int, ...] = ()
+
+    def figures(self) -> str:
+        """The estimate with its interval."""
+        return f"{share(self.estimate)} ({share(self.interval[0])} to {share(self.interval[1])})"
+
+    def bar(self, name: str) -> str:
+        """A table row: the estimate as a mark, inside its interval, inside its bounds."""
+        spans = ((*self.bounds, "rgba(135,141,153,0.3)"), (*self.interval, "rgba(30,160,90,0.6)"))
+        parts = "".join(
+            f'<div style="position: absolute; inset: 0 {1 - high:.2%} 0 {low:.2%}; background: {colour}"></div>'
+            for low, high, colour in (*spans, (self.estimate - 0.003, self.estimate + 0.003, "currentColor"))
+        )
+        track = f'<div style="position: relative; width: 300px; height: 12px; outline: 1px solid #8884">{parts}</div>'
+        return f"<tr><td>{literal(visible(name))}</td><td>{track}</td><td>{self.figures()}</td></tr>"
+
+    def _lines(self) -> list[str]:
+        low, high = self.bounds
+        words = f"{self.outcome}: {self.figures()} at 95%, from {self.samples:,} samples."
+        words += f" It is certainly between {share(low)} and {share(high)}."
+        if high - low > _LOOSE:
+            words += " Those bounds are loose, as much of the probability lies in texts that were not seen."
+        return [words, *map(repr, self.turning_points)]
+
+    def __repr__(self) -> str:
+        first, *points = self._lines()
+        return "\n".join([first, *(f"  {odds.outcome}: {odds.figures()}" for odds in self.choices.values()), *points])
+
+    def html(self) -> str:
+        """The same for a notebook."""
+        rows = "".join(odds.bar(odds.outcome) for odds in self.choices.values() or [self])
+        return f"<table>{rows}</table>" + "".join(f"<div>{literal(visible(line))}</div>" for line in self._lines())
+
+
+@dataclass(frozen=True, repr=False)
+class Rescoring(_Shown):
+    """One text under two set-ups, token by token. A figure is None where it cannot be had."""
+
+    labels: tuple[str, str]
+    text: list[str]
+    log_prob_a: list[float | None]
+    log_prob_b: list[float | None]
+    kl: list[float | None]
+
+    def changes(self) -> list[float | None]:
+        """B's log-probability less A's. Where B's tokens span several of A's, it stands at the last."""
+        found, total = list[float | None](), 0.0
+        for a, b in zip(self.log_prob_a, self.log_prob_b, strict=True):
+            total += a or 0.0
+            found.append(None if a is None or b is None else b - total)
+            total = total if b is None else 0.0
+        return found
+
+    def __repr__(self) -> str:
+        known = [(abs(change), change, text) for change, text in zip(self.changes(), self.text, strict=True) if change]
+        if not known:
+            return "No token of A's text is known to score otherwise under B."
+        _, change, text = max(known)
+        return f"Under B, A's text changes most at {quote(text)}, by {change:+.2f} in log-probability."
+
+    def html(self) -> str:
+        """The same for a notebook."""
+        pairs = zip(self.text, self.changes(), strict=True)
+        prose = "".join(tinted(text, change and -change / 3, f"{change or 0:+.3f} under B") for text, change in pairs)
+        key = f"A's text, where B finds it {tinted('less likely', 0.6, '')} or {tinted('likelier', -0.6, '')}:"
+        return f"<div><small>{key}</small></div><div>{prose}</div>"
+
+
+@dataclass(frozen=True, repr=False)
+class Attribution(_Shown):
+    """A prompt in `pieces`, with how far the preference for `text` falls without each; None for what was left alone."""
+
+    text: str
+    instead_of: str | None
+    preference: float
+    pieces: list[str]
+    effects: list[float | None]
+
+    def __repr__(self) -> str:
+        pairs = ((effect, piece) for piece, effect in zip(self.pieces, self.effects, strict=True) if effect is not None)
+        most = ", ".join(
+            f"{quote(piece.strip())} ({-effect:+.2f})" for effect, piece in sorted(pairs, reverse=True)[:3]
+        )
+        what = f"log-odds of {quote(self.text)} against {quote(self.instead_of)} are" if self.instead_of else ""
+        what = what or f"log-probability of {quote(self.text)} is"
+        return f"The {what} {self.preference:.2f}. Leaving out one word, it is lowest without {most}."
+
+    def html(self) -> str:
+        """The same for a notebook."""
+        scale = max(0.5, *(abs(effect or 0) for effect in self.effects))
+        pairs = zip(self.pieces, self.effects, strict=True)
+        prose = "".join(tinted(piece, effect and effect / scale, f"{effect or 0:+.3f}") for piece, effect in pairs)
+        key = f"The prompt, where it {tinted('speaks for', 0.6, '')} or {tinted('against', -0.6, '')} the text:"
+        return f"<div><small>{key}</small></div><div>{prose}</div><div>{literal(visible(repr(self)))}</div>"
+
+
+Answer = Odds | Rescoring | Attribution
+
+
+def answer_data(answer: Answer) -> dict[str, Any]:
+    """An answer as JSON can hold it."""
+    data = {"kind": type(answer).__name__} | asdict(answer)
+    if isinstance(answer, Odds):
+        data["choices"] = [[name, answer_data(odds)] for name, odds in answer.choices.items()]
+        data["passing"] = list(map(str, answer.passing))
+    return data
+
+
+def read_answer(data: dict[str, Any]) -> Any:
+    """The inverse of `answer_data`."""
+    fields = {name: value for name, value in data.items() if name != "kind"}
+    if data["kind"] == "Odds":
+        fields |= {name: tuple(map(float, data[name])) for name in ("interval", "bounds")}
+        fields["turning_points"] = [TurningPoint(**point) for point in data["turning_points"]]
+        fields["choices"] = {name: read_answer(odds) for name, odds in data["choices"]}
+        fields["passing"] = tuple(map(int, data["passing"]))
+    elif data["kind"] == "Rescoring":
+        fields["labels"] = tuple(data["labels"])
+    return {"Odds": Odds, "Rescoring": Rescoring, "Attribution": Attribution}[data["kind"]](**fields)
