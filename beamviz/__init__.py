@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from beamviz.api import Comparison, Finding, Runs, Search, capture, compare, load, run_all
     from beamviz.auditing import Audit, audit
     from beamviz.models.per_prefix import per_prefix
+    from beamviz.record.answers import Odds
     from beamviz.record.explanation import Explanation, Fix
     from beamviz.record.step import Candidate, Hypothesis, Step
     from beamviz.store.map import TensorDictMap
@@ -23,6 +24,7 @@ __all__ = [
     "Finding",
     "Fix",
     "Hypothesis",
+    "Odds",
     "Runs",
     "Search",
     "Step",
@@ -43,6 +45,7 @@ _HOMES = {
     "api": ("Comparison", "Finding", "Runs", "Search", "capture", "compare", "load", "run_all"),
     "auditing": ("Audit", "audit"),
     "models.per_prefix": ("per_prefix",),
+    "record.answers": ("Odds",),
     "record.explanation": ("Explanation", "Fix"),
     "record.step": ("Candidate", "Hypothesis", "Step"),
     "store.map": ("TensorDictMap",),

@@ -153,10 +153,3 @@ def test_compare_finds_the_first_different_step(other):
     assert comparison.step == next(differs)
     assert comparison.margin >= 0
     assert comparison.figure().data
-
-
-def test_compare_refuses_other_prompts_and_tokenizers():
-    with pytest.raises(ValueError, match="one prompt"):
-        beamviz.compare(on_table(), Search(tiny.table, "the", tiny.WORDS))
-    with pytest.raises(ValueError, match="different tokenizers"):
-        beamviz.compare(on_table(), Search(tiny.table, "u", list("uvwxyz")))

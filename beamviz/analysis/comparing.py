@@ -1,13 +1,17 @@
-"""Where two searches of one prompt part, and what each did with the other's winner."""
+"""Where two searches part, and what each did with the other's winner."""
 
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 
 import numpy as np
 
 from beamviz.analysis.following import Course, course, measured_course, score_text
 from beamviz.analysis.narrate import token_words
+from beamviz.analysis.rescoring import first_flip, share_tokens
+from beamviz.models.stamp import ModelChanged
 from beamviz.record.entries import SURVIVING, best_first
 from beamviz.record.record import Record
+from beamviz.record.rerooting import rerooted
 from beamviz.record.settings import brief
 from beamviz.record.step import Hypothesis
 from beamviz.record.vocabulary import quote
@@ -27,19 +31,30 @@ class Parting:
     dropped: tuple[Course | None, Course | None]
     labels: tuple[str, str]
     sentence: str
+    flip: int | None
+    rounding: bool | None
+    overlay: Record | None  # B with A's keys, if they share a tokenizer
 
 
 def compare(a: Engine, b: Engine) -> Parting:
     """Finish both searches and compare them."""
-    _check_comparable(a.record, b.record)
     engines = [a.complete(), b.complete()]
     first, second = (engine.record.results(len(engine.record.steps)) for engine in engines)
-    labels = _labels(a.record, b.record)
+    labels = _labels(a, b)
     lines = [
         f"{side} ({label}) returns {_outcome(found)}."
         for side, label, found in zip(_SIDES, labels, (first, second), strict=True)
     ]
-    step, margin, words = _first_difference(engines)
+    is_same_call = a.record.root == b.record.root and a.record.steering == b.record.steering
+    only_rounding = is_same_call and not _other_settings(a.record, b.record) and not _other_weights(a, b)
+    flip, rounding, flip_words = first_flip(
+        a, b, only_rounding and a.record.execution.model == b.record.execution.model
+    )
+    if not share_tokens(a.record, b.record):
+        sentence = " ".join(filter(None, [*lines, flip_words]))
+        return Parting(flip, None, (first, second), (None, None), labels, sentence, flip, rounding, None)
+    overlay = rerooted(b.record, a.record)
+    step, margin, words = _first_difference(engines, [a.record, overlay])
     lines.append(words)
     dropped: list[Course | None] = []
     for side, (engine, own, other) in enumerate(((a, first, second), (b, second, first))):
@@ -49,33 +64,63 @@ def compare(a: Engine, b: Engine) -> Parting:
         if fate is not None and fate.outcome is not None:
             words = _fate_words(engine.record, other[0].tokens, fate)
             lines.append(f"In {_SIDES[side]}, the winner of {_SIDES[1 - side]} {words}.")
-    return Parting(step, margin, (first, second), (dropped[0], dropped[1]), labels, " ".join(lines))
+    # Within one family and prompt only the search differs, which the lines so far have told.
+    lines += [flip_words] if flip_words and (a.lock is not b.lock or a.record.root != b.record.root) else []
+    fates = (dropped[0], dropped[1])
+    return Parting(step, margin, (first, second), fates, labels, " ".join(lines), flip, rounding, overlay)
 
 
-def _check_comparable(a: Record, b: Record) -> None:
-    shared = a.vocabulary.pieces.keys() & b.vocabulary.pieces.keys() | set(a.prompt.start)
-    named = all(record.vocabulary.piece((*record.prompt.start, 0)[0]) and record.vocabulary.pieces for record in (a, b))
-    if named and any(a.vocabulary.piece(token) != b.vocabulary.piece(token) for token in shared):
-        raise ValueError("The two searches use different tokenizers, so their tokens cannot be compared.")
-    if a.root != b.root:
-        raise ValueError("The two searches start from different tokens; compare needs one prompt and one tokenizer.")
+def _other_settings(a: Record, b: Record) -> list[str]:
+    return [
+        name
+        for name in {**a.settings, **b.settings}
+        if name != "fast" and a.settings.value(name) != b.settings.value(name)
+    ]
 
 
-def _labels(a: Record, b: Record) -> tuple[str, str]:
+def _other_weights(a: Engine, b: Engine) -> bool:
+    """Whether the models are known to differ in more than their dtype."""
+    if not (a.has_model and b.has_model):
+        return False
+    one, other = (engine.stepper.session for engine in (a, b))
+    if one.subject.is_function or other.subject.is_function:
+        return one.subject.model is not other.subject.model
+    is_same_dtype = one.execution.dtype == other.execution.dtype
+    return one.stamp.adapters != other.stamp.adapters or (is_same_dtype and one.stamp.digest != other.stamp.digest)
+
+
+def _labels(a: Engine, b: Engine) -> tuple[str, str]:
     """What sets each search apart from the other."""
-    parts: tuple[list[str], list[str]] = ([], [])
-    for record, other, own in ((a, b, parts[0]), (b, a, parts[1])):
+    is_other_model = a.record.execution.model == b.record.execution.model and _other_weights(a, b)
+    labels = []
+    for engine, other in ((a, b.record), (b, a.record)):
+        record, run = engine.record, engine.record.execution
+        own = [value for name in ("model", "dtype") if (value := getattr(run, name)) != getattr(other.execution, name)]
+        if is_other_model:
+            own.append(engine.stepper.session.stamp.adapters or ("its weights" if engine is a else "other weights"))
+        if record.root != other.root:
+            own.append(_own_words(record.prompt.text, other.prompt.text))
         own += [
-            value
-            for name in ("model", "dtype")
-            if (value := getattr(record.execution, name)) != getattr(other.execution, name)
+            f"{name}={brief(record.settings.value(name))}"
+            for name in _other_settings(record, other)
+            if name in record.settings
         ]
-        for name in record.settings:
-            if (value := brief(record.settings.value(name))) != brief(other.settings.value(name)):
-                own.append(f"{name}={value}")
         if record.steering != other.steering and (record.steering.force or record.steering.bans):
-            own[:] = [record.name]
-    return ", ".join(parts[0][:3]) or a.name, ", ".join(parts[1][:3]) or b.name
+            own = [record.name]
+        if not own and run.path != other.execution.path:
+            own = [f"{run.path} path"]
+        labels.append(", ".join(own[:3]) or record.name)
+    return labels[0], labels[1]
+
+
+def _own_words(text: str, other: str) -> str:
+    """What a prompt has that the other lacks."""
+    own, theirs = text.split(), other.split()
+    changes = [(a, b, c, d) for kind, a, b, c, d in SequenceMatcher(None, own, theirs).get_opcodes() if kind != "equal"]
+    if added := " … ".join(" ".join(own[a:b]) for a, b, _, _ in changes if a < b):
+        return f"prompt with {quote(added, 40)}"
+    lacking = " … ".join(" ".join(theirs[c:d]) for _, _, c, d in changes)
+    return f"prompt without {quote(lacking, 40)}" if lacking else f"prompt {quote(text[-30:])}"
 
 
 def _outcome(results: list[Hypothesis]) -> str:
@@ -90,7 +135,10 @@ def _course(engine: Engine, tokens: tuple[int, ...]) -> Course:
         return known
     if max(tokens) >= Scorer(engine).vocab_size:
         return known
-    scores = score_text(engine, tokens[: known.step])
+    try:
+        scores = score_text(engine, tokens[: known.step])
+    except ModelChanged:  # as when two adapters of one model are compared
+        return known
     if len(scores.sums) < known.step:
         rule = {None: "the model", "ban": "a fork", "force": "a fork's forced text"}.get(scores.rule, scores.rule)
         return Course(f"banned by {rule}", known.step)
@@ -114,12 +162,11 @@ def survivors(record: Record, depth: int) -> np.ndarray:
     return best_first(np.concatenate([record.frontier(0).pool, *entries]))
 
 
-def _first_difference(engines: list[Engine]) -> tuple[int | None, float | None, str]:
+def _first_difference(engines: list[Engine], records: list[Record]) -> tuple[int | None, float | None, str]:
     """The first step at which one search drops a beam that the other ranks high enough for both to hold.
 
     A wider search always keeps more, so only its best are counted, as many as the narrower one has.
     """
-    records = [engine.record for engine in engines]
     width = min(record.settings.num_beams for record in records)
     depths = [max((step.depth for step in record.steps), default=0) for record in records]
     for depth in range(1, min(depths) + 1):

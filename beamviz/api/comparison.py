@@ -1,29 +1,37 @@
-"""`compare` and its result."""
+"""`compare` and its results."""
 
+import math
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, overload
 
-from beamviz.analysis import comparing
+from beamviz.analysis import comparing, rescoring
+from beamviz.analysis.foreign import Departure, departure
 from beamviz.api.search import Path, Search
 from beamviz.figures import image, page, plot
 from beamviz.figures.scene import Rival, View
+from beamviz.record.answers import Odds, Rescoring, literal, share
 from beamviz.record.atomic import replacing
+from beamviz.record.vocabulary import visible
 
 if TYPE_CHECKING:
+    import pandas as pd
     import plotly.graph_objects as go
 
 
 class Comparison:
-    """Two searches side by side; made by `compare`. ``str()`` tells it in plain words.
+    """How two searches differ; made by `compare`. ``str()`` tells it in plain words.
 
     Attributes
     ----------
     step
-        The first step at which one search keeps a beam that the other drops, counting only as many of the best
-        beams as the narrower search holds. None if there is no such step.
+        The first step at which one search drops a beam that the other keeps, or None. Of a wider search, only as many
+        of its best beams count as the narrower one has.
     margin
-        The difference in running sum that decided it, if one did.
+        The difference of running sums that decided that.
+    flip, rounding
+        The place of the first token in which the winners differ, and whether rounding explains it; None if unknown.
     results
         Both lists of results.
     dropped
@@ -36,20 +44,38 @@ class Comparison:
     def __init__(self, a: Search, b: Search) -> None:
         self.searches = a, b
         self._parting = parting = comparing.compare(a._engine, b._engine)
-        self.labels = parting.labels
-        self.step, self.margin, self.results, self.dropped = (
-            parting.step,
-            parting.margin,
-            parting.results,
-            parting.dropped,
-        )
+        self.labels, self.results, self.dropped = parting.labels, parting.results, parting.dropped
+        self.step, self.margin, self.flip, self.rounding = parting.step, parting.margin, parting.flip, parting.rounding
 
     def __repr__(self) -> str:
         return self._parting.sentence
 
+    def _repr_html_(self) -> str:
+        is_other = any(change and abs(change) > 0.01 for change in self._rescoring.changes())
+        return f"<p>{literal(visible(repr(self)))}</p>" + (self._rescoring.html() if is_other else "")
+
+    @property
+    def tokens(self) -> "pd.DataFrame":
+        """A row per token of A's winner: its ``text``, each model's own log-probability, and the ``kl`` from A to B.
+
+        Across tokenizers, ``log_prob_b`` is B's sum since the last token that ended at a boundary of both.
+        """
+        import pandas as pd  # slow to import
+
+        columns = ("log_prob_a", "log_prob_b", "kl")
+        table = {name: getattr(self._rescoring, name) for name in ("text", *columns)}
+        return pd.DataFrame(table).astype(dict.fromkeys(columns, float))
+
+    @property
+    def rival(self) -> Rival:
+        """B as it is drawn over A."""
+        if self._parting.overlay is None:
+            raise ValueError("The two searches use different tokenizers, so they share no tree; see tokens.")
+        return Rival(self._parting.overlay, self.labels, self.step)
+
     def figure(self, *, first_step: int | None = None, width: int = 1100) -> "go.Figure":
         """Both searches' best texts as one tree, in a window around the step where they part."""
-        return plot.figure(self.searches[0].record, View(rival=self._rival), first_step, None, width)
+        return plot.figure(self.searches[0].record, View(rival=self.rival), first_step, None, width)
 
     def to_image(
         self, path: Path, *, steps: Sequence[int] | None = None, chart: bool = True, font_size: float = 11
@@ -57,29 +83,59 @@ class Comparison:
         """Write that tree as ``.svg``, ``.pdf`` or ``.png``; see `Search.to_image`."""
         record, suffix = self.searches[0].record, os.path.splitext(path)[1]
         with replacing(path) as file:
-            file.write(image.image(record, View(rival=self._rival), suffix, steps, chart, font_size, str(self)))
+            file.write(image.image(record, View(rival=self.rival), suffix, steps, chart, font_size, str(self)))
 
     def to_html(self, path: Path) -> None:
         """Write one offline page with the comparison and every branch of both searches."""
         records = dict.fromkeys(branch.record for search in self.searches for branch in search.branches)
         with replacing(path) as file:
-            file.write(page.render(list(records), self.searches[0].record, self._rival, str(self)).encode())
+            file.write(page.render(list(records), self.searches[0].record, self.rival, str(self)).encode())
 
-    @property
-    def _rival(self) -> Rival:
-        return Rival(self.searches[1].record, self.labels, self.step)
+    @cached_property
+    def _rescoring(self) -> Rescoring:
+        a, b = self.searches
+        with a._working(), b._working():
+            a.record.answers.append(found := rescoring.rescore(a._engine, b._engine, self.labels))
+        return found
 
 
-def compare(a: Search, b: Search) -> Comparison:
-    """Compare two searches of one prompt, under any settings, dtypes, or models with one tokenizer.
+class OddsComparison:
+    """Two `Odds` side by side: the `difference` of B from A, with a 95% `interval` for independent samples."""
 
-    Both are recorded to their ends; their cursors stay.
+    def __init__(self, a: Odds, b: Odds) -> None:
+        self.odds, self.difference = (a, b), b.estimate - a.estimate
+        below = math.hypot(b.estimate - b.interval[0], a.interval[1] - a.estimate)  # Newcombe (1998)
+        above = math.hypot(b.interval[1] - b.estimate, a.estimate - a.interval[0])
+        self.interval = (self.difference - below, self.difference + above)
+
+    def __repr__(self) -> str:
+        (a, b), (low, high) = self.odds, self.interval
+        words = f"{a.outcome}: {share(a.estimate)} in A. {b.outcome}: {share(b.estimate)} in B."
+        words += f" The change is {100 * self.difference:+.1f} points ({100 * low:+.1f} to {100 * high:+.1f})."
+        return words + (" These samples cannot tell them apart." if low <= 0 <= high else "")
+
+    def _repr_html_(self) -> str:
+        rows = "".join(odds.bar(f"{side}: {odds.setup}") for side, odds in zip("AB", self.odds, strict=True))
+        return f"<table>{rows}</table><div>{literal(visible(repr(self)))}</div>"
+
+
+@overload
+def compare(a: Search, b: Search) -> Comparison: ...
+@overload
+def compare(a: Search, b: str | list[int]) -> Departure: ...
+@overload
+def compare(a: Odds, b: Odds) -> OddsComparison: ...
+def compare(a: Any, b: Any) -> Any:
+    """Find where two searches part, whatever their prompts and models. Both are recorded to their ends; cursors stay.
+
+    `b` may also be the text or ids that another engine wrote for `a`'s call; or both may be `Odds`.
     """
-    if not (isinstance(a, Search) and isinstance(b, Search)):
-        raise TypeError(f"compare takes two Search objects, not {type(a).__name__} and {type(b).__name__}.")
-    first, second = sorted((a, b), key=lambda search: id(search._engine.lock))  # one order of locking
-    with first._working(), second._working():
-        comparison = Comparison(a, b)
-    a._notify()
-    b._notify()
-    return comparison
+    if isinstance(a, Odds) and isinstance(b, Odds):
+        return OddsComparison(a, b)
+    if isinstance(a, Search) and isinstance(b, str | list):
+        with a._changing():
+            return departure(a._engine, b)
+    if not isinstance(a, Search) or not isinstance(b, Search):
+        raise TypeError("compare takes two Search objects, a Search and a text, or two Odds.")
+    with a._changing(), b._changing():
+        return Comparison(a, b)

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from tqdm.auto import tqdm
 
 from beamviz.analysis import look_alikes, reproducing, verifying
+from beamviz.analysis.attributing import attribute
+from beamviz.analysis.odds.asking import odds
 from beamviz.analysis.why_not import why_not, with_smallest_width
 from beamviz.api.diagnosis import Finding, diagnose
 from beamviz.figures import image, page, plot
@@ -19,6 +21,7 @@ from beamviz.models.inputs import Source, has_images, is_text
 from beamviz.models.loading import LOAD_OPTIONS, load_subject
 from beamviz.models.options import check_names
 from beamviz.record import archive
+from beamviz.record.answers import Answer, Odds
 from beamviz.record.atomic import replacing
 from beamviz.record.explanation import Explanation
 from beamviz.record.record import Execution, Record
@@ -207,6 +210,11 @@ class Search:
         return list(self._record.explanations)
 
     @property
+    def answers(self) -> list[Answer]:
+        """What `odds`, `attribute` and a comparison's ``tokens`` have found, oldest first. They are saved with it."""
+        return list(self._record.answers)
+
+    @property
     def record(self) -> Record:
         """What figures, tables and files are made from. Read it under `lock`, and do not change it."""
         return self._record
@@ -275,6 +283,38 @@ class Search:
                 explanation = with_smallest_width(self._engine, explanation, max_width, bar if progress else iter)
             self._record.explanations.append(explanation)
         return explanation
+
+    def odds(self, outcome: Any, budget: int = 0, *, rollouts: int = 32, progress: bool = True) -> Odds:
+        """How often this sampling search writes a text with an outcome, and at which tokens that is decided.
+
+        Parameters
+        ----------
+        outcome
+            A function from a finished text to true or false; words to look for, in any case; a compiled pattern; or a
+            list of choices, of which the first is the outcome and each gets its own odds.
+        budget
+            How many of the likeliest prefixes to expand, which tightens the bounds and the interval.
+        rollouts
+            How many fresh samples confirm each side of a turning point. With 0, none is looked for.
+        progress
+            Whether to show bars.
+        """
+        with self._changing():
+            self._record.answers.append(found := odds(self._engine, outcome, budget, rollouts, progress))
+        return found
+
+    def attribute(self, text: Any, instead_of: Any = None, *, progress: bool = True) -> "pd.DataFrame":
+        """Which words of the prompt make the model write `text`, or prefer it to `instead_of`, as its output's start.
+
+        A row per word has its ``text`` and ``effect``: how far the model's own log-probability, or the difference of
+        the two, falls without it. ``answers[-1]`` then shows the prompt tinted.
+        """
+        import pandas as pd  # slow to import
+
+        with self._changing():
+            self._record.answers.append(found := attribute(self._engine, text, instead_of, progress))
+        rows = [(piece.strip(), effect) for piece, effect in zip(found.pieces, found.effects, strict=True)]
+        return pd.DataFrame([row for row in rows if row[1] is not None], columns=["text", "effect"])
 
     def diagnose(self, *, rerun: bool = True) -> list[Finding]:
         """What is wrong with this call, if anything: padding, a missing chat template, a loop, a rule in the way.

@@ -39,6 +39,15 @@ def adapter_state(model: Any) -> list[Any]:
     return state
 
 
+def adapter_words(model: Any) -> str:
+    """Which adapters act; nothing for a model that has none."""
+    if not getattr(model, "peft_config", None):
+        return ""
+    modules = [module for module in _adapter_modules(model) if type(getattr(module, "disable_adapters", None)) is bool]
+    names = {name for module in modules if not module.disable_adapters for name in module.active_adapters}
+    return "no adapter" if modules and not names else f"adapter {', '.join(sorted(names or model.active_adapters))}"
+
+
 def idle_adapters(model: Any) -> set[str]:
     """The names of the adapters that are loaded and not in use."""
     loaded = set(getattr(model, "peft_config", ()))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from beamviz.models.alterations import adapter_state, foreign_hooks, idle_adapters
+from beamviz.models.alterations import adapter_state, adapter_words, foreign_hooks, idle_adapters
 
 _PERIOD = 4093  # a prime, so that rows and columns that change places fall into other sums
 _FIXED_ROPE = ("default", "linear", "llama3", "yarn")
@@ -30,6 +30,7 @@ class Stamp:
         self._setup, self._counters, self._edges = self._read_setup(weights), _counters(weights), _host_edges(weights)
         self.digest = _digest(weights) if thorough else None
         self._owed: bool | None = None  # whether the look that is due is a thorough one
+        self.adapters = adapter_words(self._model)
         self._glanced, self._training = False, self._model.training
 
     def expire(self, *, thorough: bool = True) -> None:

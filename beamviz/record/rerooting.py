@@ -1,0 +1,41 @@
+"""A record under another prompt's root, so that two prompts' searches meet wherever they wrote the same tokens."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from beamviz.record.entries import Frontier
+from beamviz.record.record import Record
+from beamviz.store.keys import path_keys
+from beamviz.store.tree import PrefixTree
+
+
+def rerooted(record: Record, like: Record) -> Record:
+    """A copy to look at, whose keys are those that its texts would have in `like`."""
+    if record.root == like.root:
+        return record
+    tree, nodes = PrefixTree(), record.tree.map.values()[1:]
+    keys = {record.root: tree.add_root(like.prompt.identity)}
+    for key, parent, token in zip(*(nodes[name].tolist() for name in ("key", "parent", "token")), strict=True):
+        keys[key] = path_keys(keys[parent], [token])[1]
+    for depth in nodes["depth"].unique():
+        level = nodes[nodes["depth"] == depth]
+        tree.add([keys[parent] for parent in level["parent"].tolist()], level["token"], level["log_prob"])
+
+    def moved(table: np.ndarray, column: str = "key") -> np.ndarray:
+        table = table.copy()
+        table[column] = [keys.get(key, key) for key in table[column].tolist()]  # a filler is no node
+        return table
+
+    steps = [
+        replace(
+            step,
+            entries=moved(step.entries),
+            outlook=moved(step.outlook, "parent"),
+            frontier=Frontier(moved(step.frontier.rows), moved(step.frontier.pool)),
+            evicted=tuple(keys[key] for key in step.evicted),
+            tree=tree,
+        )
+        for step in record.steps
+    ]
+    return replace(record, tree=tree, root=like.root, steps=steps, twins={}, answers=[])
