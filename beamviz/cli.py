@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import beamviz
+from beamviz.record.answers import answer_data
 from beamviz.record.atomic import check_target
 from beamviz.record.vocabulary import visible
 
@@ -153,7 +154,79 @@ def diagnose(
     )
     findings = search.diagnose()
     data = [{"kind": each.kind, "sentence": each.sentence} for each in findings]
-    print(json.dumps(data) if as_json else "\n".join(map(visible, repr(findings).split("\n"))))
+    _print(findings, data if as_json else None)
+
+
+@app.command()
+def odds(
+    model: Model,
+    prompt: Prompt,
+    outcome: Annotated[list[str], typer.Argument(help="A text to look for, or several choices.")],
+    samples: Annotated[int, typer.Option(help="How many samples to draw.")] = 200,
+    budget: Annotated[int, typer.Option(help="How many of the likeliest prefixes to expand.")] = 0,
+    max_new_tokens: Limit = None,
+    pairs: Pairs = None,
+    chat: Chat = False,
+    audio: Audio = False,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Say how often sampling writes a text, and at which tokens that is decided."""
+    sampling = {"num_beams": 1, "do_sample": True, "num_return_sequences": samples}
+    search = _search(model, prompt, chat, audio, device, sampling | _settings(pairs, max_new_tokens=max_new_tokens))
+    found = search.odds(outcome if outcome[1:] else outcome[0], budget)
+    _print(found, answer_data(found) if as_json else None)
+
+
+@app.command()
+def attribute(
+    model: Model,
+    prompt: Prompt,
+    text: Annotated[str, typer.Argument(help="The beginning of an output.")],
+    instead_of: Annotated[str | None, typer.Option(help="A beginning to set it against.")] = None,
+    pairs: Pairs = None,
+    chat: Chat = False,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Say which words of the prompt make the model write a text."""
+    search = _search(model, prompt, chat, False, device, {"num_beams": 1} | _settings(pairs))
+    table = search.attribute(text, instead_of)
+    lines = [f"{effect:+7.2f}  {visible(word)}" for word, effect in table.itertuples(index=False)]
+    _print("\n".join([*lines, repr(search.answers[-1])]), table.to_dict("records") if as_json else None)
+
+
+@app.command()
+def compare(
+    model: Model,
+    prompt: Prompt,
+    model_b: Annotated[str | None, typer.Option(help="B's model, if it is another.")] = None,
+    prompt_b: Annotated[str | None, typer.Option(help="B's prompt, if it is another.")] = None,
+    set_b: Annotated[list[str] | None, typer.Option(help="A setting that B changes, as NAME=VALUE.")] = None,
+    text: Annotated[str | None, typer.Option(help="In place of B: what another engine wrote.")] = None,
+    num_beams: Width = None,
+    max_new_tokens: Limit = None,
+    pairs: Pairs = None,
+    chat: Chat = False,
+    audio: Audio = False,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Say where two runs part, and whether rounding explains it."""
+    if (text is None) == (model_b is None and prompt_b is None and not set_b):
+        raise ValueError("Give either --text, or what B changes: --model-b, --prompt-b or --set-b.")
+    settings = _settings(pairs, num_beams=num_beams, max_new_tokens=max_new_tokens)
+    a = _search(model, prompt, chat, audio, device, settings)
+    if text is not None:
+        departure = beamviz.compare(a, text)
+        return _print(departure, vars(departure) if as_json else None)
+    b = _search(
+        model_b or model, prompt if prompt_b is None else prompt_b, chat, audio, device, settings | _settings(set_b)
+    )
+    found = beamviz.compare(a, b)
+    facts = {name: getattr(found, name) for name in ("labels", "step", "margin", "flip", "rounding")}
+    tokens = json.loads(found.tokens.to_json(orient="records"))
+    return _print(f"{found}\n{a.answers[-1]}", facts | {"sentence": str(found), "tokens": tokens} if as_json else None)
 
 
 @app.command()
@@ -201,7 +274,7 @@ def audit(
     result = auditing.audit(model, rows, **options | settings)
     if result is None:  # not the first rank
         return
-    print(json.dumps(result.summary) if as_json else "\n".join(map(visible, repr(result).split("\n"))))
+    _print(result, result.summary if as_json else None)
     if csv:
         result.to_csv(csv)
     raise typer.Exit(int(any(found["verdicts"]["error"] for found in result.summary["widths"].values())))
@@ -247,6 +320,12 @@ def export(
         span = None if steps is None else [int(number) for number in steps.split("-")]
         search.to_image(target, steps=span, chart=chart, font_size=font_size)
     print(json.dumps({"written": str(target)}) if as_json else f"Wrote {visible(str(target))}")
+
+
+def _print(answer: object, data: Any) -> None:
+    """The data as JSON or, if there is none, the answer with nothing in it that a terminal would act on."""
+    lines = (visible("." + line)[1:] for line in str(answer).split("\n"))
+    print("\n".join(lines) if data is None else json.dumps(data))
 
 
 def _settings(pairs: list[str] | None, **named: Any) -> dict[str, Any]:

@@ -356,3 +356,19 @@ def test_a_finding_shows_unasked_and_a_fix_takes_one_click(lab, page):
     page.get_by_role("button", name="Apply this fix").first.click()
     expect(page.get_by_label("branch").locator("option")).to_have_count(3)
     expect(page.locator(".bv-winner")).to_contain_text("the dog </s>")
+
+
+def test_odds_colour_the_tree_and_a_node_tints_the_prompt(lab, page):
+    sampling = "num_beams=1, do_sample=True, num_return_sequences=100, seed=0, max_new_tokens=3, eos_token_id=1"
+    lab.open(page, f"import beamviz\nfrom tests.tiny import *\nbeamviz.explore(table, 'cat dog', WORDS, {sampling})")
+    tab(page, "Odds")
+    page.get_by_placeholder("a text to look for").fill("cat")
+    page.keyboard.press("Enter")
+    expect(page.locator(".bv-report")).to_contain_text("Has “cat”: 19.")
+    expect(page.locator(".bv-legend")).to_contain_text("all fail")
+    settle(page)
+    point_at(page, "the")
+    press(page, "Which words?")
+    expect(page.locator(".bv-report").first).to_contain_text("it is lowest without")
+    page.keyboard.press("Escape")
+    expect(page.locator(".bv-report")).to_have_count(1)

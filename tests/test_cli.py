@@ -82,6 +82,11 @@ def test_run_export_and_why_not(beamviz_):
     greedy = " ".join(map(str, tiny.generated(tiny.model("llama"), [4, 5], num_beams=1, max_new_tokens=9)[0][0]))
     answer = json.loads(beamviz_("why-not", "model", "4 5", greedy, "-n", "9", "-b", "8", "--fix", "--json")[1])
     assert any("num_beams" in fix["settings"] for fix in answer["fixes"])
+    odds = json.loads(beamviz_("odds", "model", "4 5", "7", "9", "-n", "2", "--samples", "9", "--json")[1])
+    assert [name for name, _ in odds["choices"]] == ["7", "9", None]
+    assert [row["text"] for row in json.loads(beamviz_("attribute", "model", "4 5", "7", "--json")[1])] == ["4", "5"]
+    assert "prompt with “6”" in beamviz_("compare", "model", "4 5", "--prompt-b", "4 6", "-n", "3")[1]
+    assert "never leaves" in beamviz_("compare", "model", "4 5", "--text", greedy, "-b", "1", "-n", "9")[1]
     Path("rows.csv").write_text("source,reference\n4 5,6 7\n")
     swept = json.loads(beamviz_("audit", "model", "rows.csv", "--grid", "early_stopping=true,never", "--json")[1])
     assert [each["setting"] for each in swept["sweep"]["settings"]] == ["early_stopping=True", "early_stopping='never'"]

@@ -97,6 +97,8 @@ class Choice:
                 self.nodes[item.key].glow = self.nodes[item.key].glow or style.SELECTED
             self.nodes[selected.key].ring = style.SELECTED
         opened |= self._open(view.opened)  # on the paths that were just added
+        if view.odds is not None:
+            self._colour_by(set(view.odds.passing))
         self._mark_forced()
         places = {key: place for place, key in enumerate(self._results, 1)}
         for node in self.nodes.values():
@@ -159,6 +161,16 @@ class Choice:
                 node.ring, node.badge = style.WANTED, "✖"
         if wanted.tokens:
             self.nodes[parent].note = _wanted_note(wanted, record.shape.column)
+
+    def _colour_by(self, passing: set[int]) -> None:
+        """Colour each node by how the samples through it end."""
+        ends: dict[int, set[bool]] = {}
+        for key in standing(self.record, len(self.record.steps))[0]:
+            for item in self.ledger.items[key].lineage():
+                ends.setdefault(item.key, set()).add(key in passing)
+        for key, node in self.nodes.items():
+            if found := ends.get(key):
+                node.look = style.UNDECIDED if len(found) > 1 else style.PASSES if True in found else style.FAILS
 
     def _mark_forced(self) -> None:
         keys = self.record.tree.spell(self.record.root, self.record.steering.force)

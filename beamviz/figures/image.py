@@ -36,9 +36,14 @@ def image(
     caption = describe(record)
     if view.rival is not None:
         caption = [caption[0], f"A: {caption[1]}", f"B: {describe(view.rival.record)[1]}"]
+        if (other := describe(view.rival.record)[0]) != caption[0]:
+            caption[0] = f"A: {caption[0]}; B: {other}"
     elif is_single(record) and view.wanted is None:
         chart = False  # one text is never behind the best
-    caption = [*caption, *filter(None, [words or visible(str(view.wanted or ""))])]
+    caption = [
+        *caption,
+        *filter(None, [words or visible(str(view.wanted or "")), visible(str(view.odds or "").partition("\n")[0])]),
+    ]
     drawn, width, height = picture(layout(record, view), caption, columns, chart, font_size)
     if suffix == ".svg":
         return drawn.encode()

@@ -7,6 +7,7 @@ from wcwidth import wcswidth
 from beamviz.figures import style
 from beamviz.figures.ledger import Item
 from beamviz.figures.style import Look
+from beamviz.record.answers import Odds
 from beamviz.record.explanation import Explanation
 from beamviz.record.record import Record
 
@@ -36,6 +37,8 @@ class View:
         A tree that needs more rows has its dead branches folded. None folds nothing.
     texts
         How many results or beams are drawn before the rest are folded too. None draws all.
+    odds
+        The outcome by which samples are coloured.
     """
 
     position: int | None = None
@@ -46,15 +49,17 @@ class View:
     rival: Rival | None = None
     rows: int | None = 16
     texts: int | None = 16
+    odds: Odds | None = None
 
     @classmethod
     def of(cls, record: Record, position: int | None = None) -> "View":
-        """The plain view, with the text that was last asked about, at the step where it fell."""
+        """The plain view, with the last odds and the text that was last asked about, at the step where it fell."""
+        odds = next((each for each in reversed(record.answers) if isinstance(each, Odds)), None)
         if not record.explanations:
-            return cls(position)
+            return cls(position, odds=odds)
         wanted = record.fullest(record.explanations[-1])
         is_taken = wanted.step is not None and wanted.step <= (record.position if position is None else position)
-        return cls(position, wanted.step if is_taken and record.shape.by_depth else None, wanted=wanted)
+        return cls(position, wanted.step if is_taken and record.shape.by_depth else None, wanted=wanted, odds=odds)
 
 
 @dataclass(slots=True, eq=False)

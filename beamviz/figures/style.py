@@ -39,6 +39,9 @@ BANNED = Look("banned", RED, 0.9, "dot", ink=RED)
 WANTED = Look("wanted text", PINK, 1.3, "dash", ink=PINK)
 FORCED = Look("forced", PURPLE, 1.3)
 SELECTED = Look("selected", BLUE, 1.3)
+PASSES = Look("all pass", GREEN, 1.7)
+FAILS = Look("all fail", RED, 1.6, ink=RED)
+UNDECIDED = Look("some pass", GREY, 1.8)
 CUT = Look("cut line", RED, 1.2, "dot")
 
 

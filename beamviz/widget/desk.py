@@ -7,7 +7,8 @@ from beamviz.analysis.narrate import close_calls
 from beamviz.api import Comparison, Finding, Search, compare
 from beamviz.figures.ledger import Item, ledger_of
 from beamviz.figures.prose import is_single
-from beamviz.figures.scene import Rival, View
+from beamviz.figures.scene import View
+from beamviz.record.answers import Attribution
 from beamviz.record.entries import Fate
 from beamviz.record.explanation import Explanation, Fix
 from beamviz.record.step import NextToken
@@ -36,8 +37,9 @@ class Desk:
 
     def show(self, search: Search) -> None:
         """Switch to a search."""
-        self.search, self.record, self.view = search, search.record, View()
+        self.search, self.record, self.view = search, search.record, View(odds=View.of(search.record).odds)
         self.mode: str | None = None
+        self.attribution: Attribution | None = None
         self._findings: list[Finding] | None = None
         self.selected: Item | None = None
         self.reading: Item | None = None
@@ -113,7 +115,7 @@ class Desk:
         """Show a node's details and its step, or let go of the node that is selected."""
         item = None if key is None or self.comparison else ledger_of(self.record).items.get(key)
         item = None if item is self.selected else item
-        self.mode, self.selected, self.following = None, item, None
+        self.mode, self.selected, self.following, self.attribution = None, item, None, None
         self.view.selected = key if item is not None or self.comparison else None
         if item is None:
             return
@@ -178,6 +180,20 @@ class Desk:
         self.fork(0, **fix.settings)
         self.start("run")
 
+    def find_odds(self, outcome: Any) -> None:
+        """Colour the tree by an outcome."""
+        self.view.odds, self.as_text = self.search.odds(outcome, progress=False), False
+        self.seek(len(self.record.steps))
+
+    def attribute_selected(self) -> None:
+        """Find which words of the prompt speak for the selected token, against the likeliest other one in its place."""
+        if (item := self.selected) is None or item.parent is None:
+            return
+        tokens, others = item.tokens(), self.record.next_tokens(item.parent.key) or []
+        rivals = sorted((each for each in others if each.token != item.token), key=lambda each: -each.before)
+        self.search.attribute(list(tokens), [*tokens[:-1], rivals[0].token] if rivals else None, progress=False)
+        self.attribution = next(each for each in reversed(self.search.answers) if isinstance(each, Attribution))
+
     def clear_answer(self) -> None:
         """Stop drawing the wanted text."""
         self.view.wanted = self.view.focus = None
@@ -227,4 +243,4 @@ class Desk:
         self.follow()
         if other is not None:
             self.comparison, self.as_text = compare(self.search, other), False
-            self.view.rival = Rival(other.record, self.comparison.labels, self.comparison.step)
+            self.view.rival = self.comparison.rival

@@ -18,6 +18,7 @@ from beamviz.widget.controls import Transport, on_change, set_shown, styled, swi
 from beamviz.widget.desk import Desk
 from beamviz.widget.form import Form
 from beamviz.widget.picker import Picker
+from beamviz.widget.questions import OddsTool, WordsPanel
 from beamviz.widget.sight import Sight
 from beamviz.widget.still import Still
 from beamviz.widget.tools import ForkTool, ShareTool, WhyNotTool
@@ -41,14 +42,16 @@ class Explorer(w.VBox):
         below = functools.partial(self._act, below=True)
         self._transport, self._form = Transport(desk, self._act), Form(desk, self._act, below)
         self._fork = ForkTool(desk, self._act, below, self._say)
-        self._tools: dict[str, WhyNotTool | ForkTool | Form | ShareTool] = {
+        self._tools: dict[str, WhyNotTool | OddsTool | ForkTool | Form | ShareTool] = {
             "Ask": WhyNotTool(desk, below, self._say, self._form.apply_edits),
+            "Odds": OddsTool(desk, below, self._say),
             "Fork": self._fork,
             "Settings": self._form,
             "Share": ShareTool(desk, below, self._canvas),
         }
         self._header, self._sentence, self._error = w.HTML(), w.HTML(), w.HTML()
         self._findings = Advice(self._act, "bv-notice", "Fix it")
+        self._words = WordsPanel(desk)
         self._status = w.HTML()  # progress and errors of the tools, beside them
         self._tabs = on_change(styled(switch(*self._tools), "bv-tabs"), below, lambda _: None)
         self._pickers = [] if runs is None else [Picker(desk, runs, self._act, self._say)]
@@ -61,6 +64,7 @@ class Explorer(w.VBox):
             self._error,
             self._sentence,
             self._canvas,
+            self._words.widget,
             self._findings.widget,
             self._tabs,
             self._status,
@@ -128,7 +132,7 @@ class Explorer(w.VBox):
             for each in desk.findings()
         ]
         self._findings.show(record, found)
-        for part in (self._transport, *self._tools.values(), *self._pickers):
+        for part in (self._transport, self._words, *self._tools.values(), *self._pickers):
             part.update()
         for name, tool in self._tools.items():
             set_shown(tool.widget, name == self._tabs.value)
@@ -169,6 +173,7 @@ class Explorer(w.VBox):
             "fold": desk.toggle_fold,
             "from": desk.go_on,
             "continue": desk.continue_selected,
+            "words": desk.attribute_selected,
             "ban": desk.ban_selected,
             "deselect": self._transport.actions["deselect"],
         }

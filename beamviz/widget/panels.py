@@ -60,4 +60,6 @@ def selection(record: Record, item: Item, can_fork: bool) -> str:
     if can_fork:
         parts.append('<button data-do="continue">Continue from this node</button>')
         parts.append('<button data-do="ban" data-tip="Fork from just before this node">Ban this token</button>')
+    if can_fork and record.prompt.is_all_text:
+        parts.append('<button data-do="words" data-tip="Leave out each word of the prompt">Which words?</button>')
     return f'<div class="bv-selected">{"".join(parts)}</div>'

@@ -77,8 +77,8 @@ class Sight:
         return step_ranking(desk.record, self._ledger, number, desk.view.wanted)
 
     def _lists(self, desk: Desk) -> str:
-        if desk.comparison is not None:
-            return both_results(*(search.record for search in desk.comparison.searches))
+        if desk.view.rival is not None:
+            return both_results(desk.record, desk.view.rival.record)
         if desk.selected is not None:
             return panels.selection(desk.record, desk.selected, desk.search.max_steps is not None)
         return text_list(desk.record, self._position) if self._position else _OPENING

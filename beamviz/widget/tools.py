@@ -118,11 +118,7 @@ class ForkTool:
         """List the branches."""
         desk, searches = self._desk, self._desk.search.branches
         names = [(name, i) for i, name in enumerate(branch_names([search.record for search in searches]))]
-        others = [
-            (name, i)
-            for name, i in names
-            if searches[i] is not desk.search and searches[i].record.root == desk.record.root
-        ]
+        others = [(name, i) for name, i in names if searches[i] is not desk.search]
         rival = next((i for _, i in others if desk.comparison and searches[i] is desk.comparison.searches[1]), -1)
         for dropdown, options, value in (
             (self.branch, names, searches.index(desk.search)),
