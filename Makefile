@@ -1,14 +1,18 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
 OLDEST := transformers==5.17.0
+QUICK := not hub and not browser and not slow
 
-.PHONY: demo test lint test-oldest
+.PHONY: demo test test-more test-oldest lint
 
 demo: .venv/ready
 	.venv/bin/beamviz lab $(LAB)
 
 test: .venv/ready
-	.venv/bin/pytest $(ARGS)
+	.venv/bin/pytest -n 2 -m "$(QUICK)" $(or $(ARGS),tests)
+
+test-more: .venv/ready
+	.venv/bin/pytest -n 2 -m "not ($(QUICK))"
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -17,13 +21,15 @@ lint: .venv/ready
 	.venv/bin/lint-imports
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest tests/test_parity.py tests/test_fast_path.py tests/test_speech.py \
+	.venv-oldest/bin/pytest -n 2 tests/test_parity.py tests/test_fast_path.py tests/test_speech.py \
 		tests/test_forest.py tests/test_capture.py tests/test_images.py tests/test_samples.py -k "not chat_messages"
 
 .venv-oldest/ready: PINS := $(OLDEST)
 .venv/ready .venv-oldest/ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet $(TORCH)
-	$(@D)/bin/python -m pip install --quiet $(TORCH) $(PINS) --editable ".[test]"
+	@echo "Installing torch. On Linux, its default build is a download of some gigabytes."
+	$(@D)/bin/python -m pip install $(TORCH) || $(@D)/bin/python -m pip install "torch>=2.11,<3" || { \
+		echo "pip got no torch 2.11 or later. There is none for Intel Macs, macOS before 14, or a Python newer than torch."; exit 1; }
+	$(@D)/bin/python -m pip install $(PINS) --editable ".[test]"
 	touch $@

@@ -72,11 +72,12 @@ def lab(
         if file.suffix in (".ipynb", ".flac") and not (folder / file.name).exists():
             shutil.copyfile(file, folder / file.name)
     os.chdir(folder)
-    sys.stdout.flush()
-    options = ["--ip=127.0.0.1", "--LabApp.default_url=/lab/tree/tour.ipynb", *context.args]
-    if "--ip" in (argument.split("=")[0] for argument in context.args):
-        del options[0]
-    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *options])
+    options = ["--allow-root", "--LabApp.default_url=/lab/tree/tour.ipynb", *context.args]
+    if "--ip" not in (argument.split("=")[0] for argument in context.args):
+        options.append("--ip=127.0.0.1")
+    from jupyterlab.labapp import LabApp
+
+    LabApp.launch_instance(options)  # it prints its address, with the token
 
 
 @app.command()
@@ -232,7 +233,7 @@ def compare(
 @app.command()
 def audit(
     model: Model,
-    table: Annotated[Path, typer.Argument(help="CSV, TSV or JSON Lines; or a text file of sources.")],
+    table: Annotated[Path, typer.Argument(help="CSV, TSV, JSON, .xlsx or Parquet; or a text file of sources.")],
     references: Annotated[Path | None, typer.Argument(help="A text file of references, line by line.")] = None,
     prefix: Annotated[str, typer.Option(help="Put before every source.")] = "",
     widths: Annotated[str | None, typer.Option("--num-beams", "-b", help="A width, or several, as in 1,4,8.")] = None,

@@ -7,9 +7,18 @@ from hypothesis import settings
 # Notebook kernels inherit these, so that a first download does not change their output.
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each take every core slow one another tenfold
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 pytest.register_assert_rewrite("tests.tiny")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.suffix == ".ipynb":
+            item.add_marker("hub")
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """Small inputs of the kinds that people report trouble with, on pretrained models."""
 
+import copy
+
 import pytest
 import torch
 
@@ -88,14 +90,18 @@ def test_yes_or_no(pretrained, search_with):
     assert dead.figure().data
 
 
-def test_an_inherited_min_length():
-    search = beamviz.Search("facebook/bart-large-cnn", "The cat sat on the mat. It was a sunny day.", device="cpu")
-    assert (search.settings["min_length"].value, search.settings["min_length"].origin) == (56, "model")
-    while not any(c.token == 2 and c.rule == "min_length" for c in search.step().banned) or search.position < 3:
-        assert search.position < 56
-    assert "banned by min_length=56, inherited from the model" in str(search.figure().to_dict())
-    answer = search.why_not("The cat sat on the mat.")
-    assert (answer.verdict, answer.rule, answer.token) == ("banned", "min_length", 2)
+def test_an_inherited_min_length(pretrained):
+    model, tokenizer = pretrained("google-t5/t5-small")
+    model = copy.copy(model)
+    model.generation_config = copy.deepcopy(model.generation_config)
+    model.generation_config.min_length = 12
+    search = beamviz.Search(model, "translate English to German: Good morning.", tokenizer)
+    assert (search.settings["min_length"].value, search.settings["min_length"].origin) == (12, "model")
+    while not any(c.token == 1 and c.rule == "min_length" for c in search.step().banned):
+        assert search.position < 12
+    assert "banned by min_length=12, inherited from the model" in str(search.figure().to_dict())
+    answer = search.why_not("Guten Morgen.")
+    assert (answer.verdict, answer.rule, answer.token) == ("banned", "min_length", 1)
     assert search.why_not(search.run().results[0].text).verdict == "found"
     assert search.verify()
 

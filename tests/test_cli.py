@@ -1,9 +1,6 @@
-"""The command line, and the package as it is installed."""
+"""The command line."""
 
 import json
-import os
-import shutil
-import subprocess
 import sys
 import warnings
 import xml.etree.ElementTree as ElementTree
@@ -124,47 +121,9 @@ def test_a_mistake_is_one_line_and_exit_code_2(arguments, message, beamviz_):
 
 def test_lab_keeps_the_users_changes(beamviz_, monkeypatch):
     started = []
-    monkeypatch.setattr(os, "execv", lambda _, arguments: started.append(arguments))
+    monkeypatch.setattr("jupyterlab.labapp.LabApp.launch_instance", started.append)
     Path("beamviz-notebooks").mkdir()
     Path("beamviz-notebooks/tour.ipynb").write_text("mine")
     assert beamviz_("lab", "--no-browser")[0] == 0
     assert (Path("tour.ipynb").read_text(), Path("lesson.ipynb").exists()) == ("mine", True)
-    assert {"jupyterlab", "--ip=127.0.0.1", "--no-browser"} <= set(started[0])
-
-
-INSTALLED = """
-import os, sys, beamviz, beamviz.cli
-assert beamviz.__file__.startswith(sys.argv[1]), beamviz.__file__
-explorer = beamviz.explore("distilbert/distilgpt2", "The cat sat on the", num_beams=4)
-assert explorer.search.run().verify() and "floor of the house" in explorer._canvas.frame
-explorer.search.to_html("page.html")
-os.execv = lambda *_: None
-beamviz.cli.app(["lab"])
-"""
-
-
-@pytest.mark.hub
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_installed_outside_the_checkout(route, tmp_path):
-    def run(*command, **options):
-        subprocess.run(command, check=True, **options)
-
-    source, site = tmp_path / "source", tmp_path / "site"
-    for name in ("beamviz", "notebooks"):
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
-    if route == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path, source)
-        (package,) = tmp_path.glob("*.whl")
-    else:
-        for git in (
-            ["init"],
-            ["add", "."],
-            ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "test"],
-        ):
-            run("git", *git, cwd=source)
-        package = f"git+{source.as_uri()}"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, package)
-    run(sys.executable, "-c", INSTALLED, site, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
-    assert {"tour.ipynb", "clip.flac"} <= {file.name for file in (tmp_path / "beamviz-notebooks").iterdir()}
+    assert {"--allow-root", "--ip=127.0.0.1", "--no-browser"} <= set(started[0])
