@@ -82,10 +82,9 @@ def test_other_sources_of_rows(tmp_path):
         ("en,de\na,b\n", "no columns named 'source' and 'reference'; it starts with 'en,de'"),
         ("source,Source,reference\n", "2 columns named 'source'"),
         ('{"en": "a", "de": "b"}\n', r"it has \['en', 'de'\]"),
-        (b"PK\x03\x04rest", "workbook"),
-        ("source,reference\nhello,привет\n".encode("cp1251"), "encoding .* is unclear"),
-        ("source,reference\nmen,Männer\n".encode("mac_roman"), "encoding .* is unclear"),
+        (b"source,reference\n" + b"a,b\n" * 60_000 + "men,Männer\n".encode("cp1252"), "encoding="),
     ],
+    ids=range(5),
 )
 def test_an_unclear_table_names_its_cause(content, message, tmp_path):
     with pytest.raises(ValueError, match=message):
@@ -162,6 +161,7 @@ def test_resuming_from_any_byte(tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "precious"
 
 
+@pytest.mark.slow
 def test_memory_is_flat_in_the_rows(tmp_path):
     def peak(count):
         path = file_with(tmp_path, as_csv(rows=[("<s>" + " " * 2000, "a cat " * 300)] * count))
@@ -175,6 +175,7 @@ def test_memory_is_flat_in_the_rows(tmp_path):
     assert peak(500) - peak(100) < 400 * 1800 / 2  # half of what the added references alone would take
 
 
+@pytest.mark.slow
 def test_two_ranks_and_a_killed_run_give_the_rows_of_a_plain_one(tmp_path):
     tiny.model("t5").save_pretrained(tmp_path / "model")
     table = file_with(tmp_path, as_csv(rows=[(f"{3 + i % 20} {3 + i // 20}", f"{4 + i % 7} 5") for i in range(61)]))
@@ -215,8 +216,9 @@ def test_two_ranks_and_a_killed_run_give_the_rows_of_a_plain_one(tmp_path):
     assert (tmp_path / "plain").read_text() == (tmp_path / "killed").read_text() == (tmp_path / "ranks").read_text()
 
 
-def test_the_version_1_journal_resumes(tmp_path):
-    released = (Path(__file__).parent / "data" / "version1.jsonl").read_bytes()
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_released_journal_resumes(version, tmp_path):
+    released = (Path(__file__).parent / "data" / f"version{version}.jsonl").read_bytes()
     (tmp_path / "journal.jsonl").write_bytes(released)
     rows = [("<s>", "a cat"), ("<s> the", "dog"), ("<s> a", "dog")]
     settings = {"eos_token_id": 1, "num_beams": [1, 2], "max_new_tokens": 6, "stop_strings": None, "progress": False}

@@ -3,11 +3,12 @@
 import csv
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice, product
 from typing import Any
 
 _SEPARATORS = ",\t;|"
-_HEADER_WITHIN = 50  # lines
+HEADER_WITHIN = 50  # lines
+_LONGEST_CELL = 2**24  # characters
 
 
 def find_columns(names: Sequence[Any], wanted: tuple[str, str], where: str) -> tuple[int, int] | None:
@@ -33,8 +34,10 @@ def read_delimited(
     lines: Iterator[str], wanted: tuple[str, str], where: str
 ) -> Iterator[tuple[int, str, str, str | None]]:
     """(line number, source, reference, problem) for each row that is not empty."""
-    numbered = enumerate(lines, 1)
-    header, dialect, places = _find_header(numbered, wanted, where)
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    head = list(islice(lines, HEADER_WITHIN))
+    header, dialect, places, end = _find_header(head, wanted, where)
+    numbered = enumerate(chain(head[end:], lines), end + 1)
     width = max(place for place, name in enumerate(header) if name.strip()) + 1
     for number, fields, problem in _records(numbered, dialect, width):
         if not any(field.strip() for field in fields) or list(map(_fold, fields)) == list(map(_fold, header)):
@@ -50,22 +53,19 @@ def _fold(name: Any) -> str:
 
 
 def _find_header(
-    numbered: Iterator[tuple[int, str]], wanted: tuple[str, str], where: str
-) -> tuple[list[str], dict[str, Any], tuple[int, int]]:
-    """The first line that names both columns, which also settles the separator."""
-    first = None
-    for _, line in islice(numbered, _HEADER_WITHIN):
-        first = first or line.strip()
-        for separator in _SEPARATORS:
-            for quote in "\"'":
-                dialect: dict[str, Any] = {
-                    "delimiter": separator,
-                    "quotechar": quote,
-                    "skipinitialspace": f"{separator} " in line,
-                }
-                names = next(csv.reader([line[:100_000]], **dialect), [])
-                if places := find_columns(names, wanted, where):
-                    return names, dialect, places
+    head: list[str], wanted: tuple[str, str], where: str
+) -> tuple[list[str], dict[str, Any], tuple[int, int], int]:
+    """The first record that names both columns, which also settles the separator; and the lines up to its end."""
+    head = [line[:100_000] for line in head]
+    for start, line in enumerate(head):
+        for separator, quote in product(_SEPARATORS, "\"'"):
+            dialect: dict[str, Any] = {"delimiter": separator, "quotechar": quote}
+            dialect["skipinitialspace"] = f"{separator} " in line
+            reader = csv.reader(head[start:], **dialect)
+            names = next(reader, [])
+            if places := find_columns(names, wanted, where):
+                return names, dialect, places, start + reader.line_num
+    first = next(filter(None, map(str.strip, head)), None)
     raise missing_columns(wanted, where, f"it starts with {first[:80]!r}" if first else "it is empty")
 
 
@@ -86,6 +86,12 @@ def _records(
         try:
             fields = next(csv.reader(feed(), strict=True, **dialect), None)
             problem = "a quote is left open" if len(taken) > 1 and fields and len(fields) < width else None
+            if (
+                len(taken) > 1
+                and dialect["delimiter"] == "\t"
+                and all(line.count("\t") >= width - 1 for _, line in taken)
+            ):
+                problem = "each line is a whole row, so the quotes are part of the texts"
         except csv.Error as error:
             fields, problem = [], f"its quotes do not pair up ({error})"
         if fields is None:

@@ -35,9 +35,10 @@ class Audit:
         The counts and means behind that table, as plain data.
     """
 
-    def __init__(self, job: Job, journal: Journal, metric: Metric | None = None) -> None:
+    def __init__(self, job: Job, journal: Journal, metric: Metric | None, encodings: dict[str, str]) -> None:
         self._job, self._journal = job, journal
         self.summary = summarise(journal.entries(), job.widths)
+        self.summary["encodings"] = encodings
         if metric is not None:
             varied = [name for name in job.points[0] if name != "num_beams" or len(job.widths) > 1 or job.grid == ({},)]
             names = [label({name: point[name] for name in varied}) for point in job.points]
@@ -46,6 +47,10 @@ class Audit:
     def __repr__(self) -> str:
         sweep = ["", *sweep_text(self.summary["sweep"])] if "sweep" in self.summary else []
         scope = [f"With {label(self._job.grid[0])}:"] if self._job.grid[0] else []
+        scope += [
+            f"{path} was read as {name}; if that is wrong, pass encoding=."
+            for path, name in self.summary["encodings"].items()
+        ]
         return "\n".join([*scope, as_text(self.summary), *sweep])
 
     def figure(self) -> go.Figure:

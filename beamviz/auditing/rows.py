@@ -1,5 +1,6 @@
 """Sources and references from a file, two files, a DataFrame or a list, one row at a time."""
 
+import io
 import json
 import os
 import unicodedata
@@ -11,10 +12,12 @@ from typing import Any
 
 import pandas as pd
 
+from beamviz.auditing.binary import read_parquet, read_workbook
 from beamviz.auditing.delimited import find_columns, missing_columns, read_delimited
-from beamviz.auditing.textfiles import read_lines
+from beamviz.auditing.textfiles import check_size, encoding_of, kind_of, read_lines
 
 Raw = tuple[int | None, Any, Any, str | None]  # line number, source, reference, problem
+_BINARY = {".xlsx": read_workbook, ".xlsm": read_workbook, ".parquet": read_parquet}
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,14 @@ def read_rows(rows: Any, columns: tuple[str, str], encoding: str | None) -> Iter
             problem = problem or (None if value else f"its {name} is missing, or is neither text nor token ids")
         where = f"Row {index}" if line is None else f"Line {line}"
         yield Row(index, source, reference, problem and f"{where}: {problem}.")
+
+
+def guessed_encodings(rows: Any) -> dict[str, str]:
+    """By file, the encoding that it is taken to have, where that is not UTF-8."""
+    given = rows if isinstance(rows, list | tuple) and len(rows) == 2 else [rows]
+    paths = (Path(each).expanduser() for each in given if _is_path(each))
+    found = {str(path): encoding_of(path) for path in paths if kind_of(path) not in _BINARY}
+    return {path: encoding for path, encoding in found.items() if encoding != "utf-8"}
 
 
 def _clean(value: Any) -> Any:
@@ -79,12 +90,30 @@ def _from_item(line: int | None, item: Any, columns: tuple[str, str]) -> Raw:
 
 
 def _from_file(path: Path, columns: tuple[str, str], encoding: str | None) -> Iterator[Raw]:
+    if (kind := kind_of(path)) in _BINARY:
+        return _BINARY[kind](path, columns)
     lines = read_lines(path, encoding)
     head = list(islice(lines, 5))
-    lines = chain(head, lines)
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or "".join(head).lstrip().startswith('{"'):
+    lines, start = chain(head, lines), "".join("".join(head)[:1000].split())
+    if start.startswith("[{") or (kind == ".json" and start.startswith("[")):
+        return _from_json_array(lines, columns, path)
+    if kind in (".jsonl", ".ndjson", ".json") or start.startswith('{"'):
         return _from_json_lines(lines, columns, path)
     return read_delimited(lines, columns, str(path))
+
+
+def _from_json_array(lines: Iterator[str], columns: tuple[str, str], path: Path) -> Iterator[Raw]:
+    text = io.StringIO()
+    for line in lines:
+        text.write(line)
+        check_size(path, text.tell())
+    try:
+        rows = [_from_item(None, item, columns) for item in json.loads(text.getvalue()) if item]
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"{path} is not one JSON array: {error}.") from error
+    if rows and all(row[3] for row in rows):
+        raise missing_columns(columns, str(path), f"in its first item, {rows[0][3]}")
+    return iter(rows)
 
 
 def _from_json_lines(lines: Iterator[str], columns: tuple[str, str], path: Path) -> Iterator[Raw]:
@@ -105,7 +134,7 @@ def _from_json_lines(lines: Iterator[str], columns: tuple[str, str], path: Path)
 
 
 def _from_parallel(sources: Path, references: Path, encoding: str | None) -> Iterator[Raw]:
-    pairs = zip_longest(read_lines(sources, encoding), read_lines(references, encoding))
+    pairs = zip_longest(*(read_lines(path, encoding, keep_returns=True) for path in (sources, references)))
     for number, (source, reference) in enumerate(pairs, 1):
         if not (source or "").strip() and not (reference or "").strip():
             continue

@@ -21,7 +21,7 @@ from beamviz.auditing.journal import Journal
 from beamviz.auditing.metrics import read_metric
 from beamviz.auditing.ranks import Team, team
 from beamviz.auditing.result import Audit
-from beamviz.auditing.rows import Row, read_rows
+from beamviz.auditing.rows import Row, guessed_encodings, read_rows
 from beamviz.auditing.sweep import read_grid
 from beamviz.models.loading import LOAD_OPTIONS, load_subject
 from beamviz.models.options import check_names, resolve
@@ -58,7 +58,8 @@ def audit(
     model, tokenizer, device
         As for `Search`.
     rows
-        A CSV, TSV or JSON Lines file; two parallel text files, as a pair of paths; a DataFrame; or a list of pairs.
+        A CSV, TSV, JSON, JSON Lines, .xlsx or Parquet file, which may be compressed; two parallel text files, as a
+        pair of paths; a DataFrame; or a list of pairs.
     prefix
         Put before every source.
     out
@@ -125,7 +126,7 @@ def audit(
             return _count_finished(journal, read())
 
         _work(ranks, job, journal, read(), _led(ranks, resume), total, progress)
-        return Audit(job, journal, scorer)
+        return Audit(job, journal, scorer, {} if encoding else guessed_encodings(rows))
 
 
 def _draws_seed(settings: Settings) -> bool:

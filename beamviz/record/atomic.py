@@ -1,11 +1,20 @@
 """Write a file so that a crash leaves either the old one or the new one."""
 
 import os
+import platform
+import re
 import secrets
+import shutil
+import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+import psutil
+
+_ABANDONED_AFTER = 3600  # seconds, for a draft whose name does not tell its writer on this machine
 
 
 def check_target(target: Path) -> None:
@@ -17,16 +26,33 @@ def check_target(target: Path) -> None:
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once the block has ended without an error."""
+    """A file that takes the place of `path`, and its permissions, once the block has ended without an error."""
     target = Path(path).expanduser()
     check_target(target)
     target = target.resolve()
-    draft = target.with_name(f".{secrets.token_hex(6)}.partial")
+    _clear_drafts(target.parent)
+    draft = target.with_name(f".{secrets.token_hex(6)}-{_machine()}-{os.getpid()}.partial")
     try:
         with draft.open("xb") as file:
+            with suppress(OSError):  # there is no old file, or the file system has no permissions
+                shutil.copymode(target, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _machine() -> str:
+    return f"{zlib.crc32(platform.node().encode()):08x}"
+
+
+def _clear_drafts(folder: Path) -> None:
+    """Remove what killed saves left."""
+    for draft in folder.glob(".*.partial"):
+        if name := re.fullmatch(r"\.[0-9a-f]{12}(?:-(\w{8})-(\d{1,9}))?\.partial", draft.name):
+            with suppress(OSError):
+                is_old = time.time() - draft.stat().st_mtime > _ABANDONED_AFTER
+                if not psutil.pid_exists(int(name[2])) if name[1] == _machine() else is_old:
+                    draft.unlink()
