@@ -2,7 +2,9 @@
 
 import io
 import os
-from collections.abc import Callable, Mapping
+import unicodedata
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ import soundfile
 import soxr
 
 _MOST_CHANNELS = 32
+_UNKNOWN_LENGTH = 2**36  # frames, more than a FLAC header can state
+_LOUDEST = 8  # a mix may pass 1 a little
 
 
 def read_clip(audio: Any, window: Any, rate: int, longest: float) -> np.ndarray:
@@ -51,15 +55,32 @@ def _span(window: Any, seconds: float, longest: float) -> tuple[float, float]:
 
 
 def _from_file(path: str, span: Callable[[float], tuple[float, float]]) -> tuple[np.ndarray, float]:
-    if not os.path.isfile(path):
+    spellings = (path, *(unicodedata.normalize(form, path) for form in ("NFD", "NFC")))
+    if (found := next(filter(os.path.isfile, spellings), None)) is None:
         raise ValueError(f"There is no audio file at {path}.")
     try:
-        with soundfile.SoundFile(path) as file:
-            start, stop = (round(second * file.samplerate) for second in span(file.frames / file.samplerate))
-            file.seek(start)
-            return file.read(stop - start, dtype="float32", always_2d=True), file.samplerate
+        with _Stream(found) as file:
+            rate, frames = file.samplerate, file.frames
+            if frames >= _UNKNOWN_LENGTH:
+                with _Stream(found) as counted:
+                    frames = sum(map(len, counted.pieces(frames)))
+            start, stop = (round(second * rate) for second in span(frames / rate))
+            deque(file.pieces(start), 0)
+            return np.concatenate([np.zeros((0, file.channels), np.float32), *file.pieces(stop - start)]), rate
     except soundfile.LibsndfileError as error:
         raise ValueError(f"Could not read {path} as WAV, FLAC, MP3 or OGG: {error.error_string}") from error
+
+
+class _Stream(soundfile.SoundFile):
+    """A file that is read from its start, since GSM, and FLAC that was written to a pipe, cannot seek."""
+
+    def seekable(self) -> bool:
+        return False
+
+    def pieces(self, frames: int) -> Iterator[np.ndarray]:
+        while frames and len(piece := self.read(min(frames, 2**16), "float32", always_2d=True)):
+            frames -= len(piece)
+            yield piece
 
 
 def _from_array(audio: Any) -> tuple[np.ndarray, float]:
@@ -70,7 +91,19 @@ def _from_array(audio: Any) -> tuple[np.ndarray, float]:
     samples, rate = audio
     if not isinstance(rate, int | float | np.number) or not rate > 0:
         raise ValueError(f"The sampling rate must be a number above 0, not {rate!r}: audio=(samples, 16000).")
-    samples = np.asarray(samples.detach().cpu() if hasattr(samples, "detach") else samples)
+    if hasattr(samples, "detach"):
+        samples = samples.detach().cpu()
+        samples = samples.float() if samples.is_floating_point() else samples
+    samples = np.asarray(samples)
+    peak = float(np.abs(samples.astype(float)).max(initial=0))
+    is_narrow = (
+        samples.dtype.kind in "iu" and samples.dtype.itemsize > 2 and 0 < peak < 2 ** (8 * samples.dtype.itemsize - 15)
+    )
+    if is_narrow or (samples.dtype.kind == "f" and _LOUDEST < peak < np.inf):
+        raise ValueError(
+            f"The samples are {samples.dtype} and reach {peak:,.0f}, so their range is unclear. Give floats from -1 to "
+            "1, or integers that span their type, such as an int16 array."
+        )
     if samples.dtype.kind in "iu":  # integer samples span their type's range
         half = 2.0 ** (8 * samples.dtype.itemsize - 1)
         samples = samples / half - (samples.dtype.kind == "u")
