@@ -7,6 +7,8 @@ import torch
 
 import beamviz
 from beamviz.analysis.narrate import branch_names
+from beamviz.figures.ledger import ledger_of
+from beamviz.figures.ranking import step_ranking
 from tests import tiny
 from tests.tiny import DISTILGPT2, GERMAN, GPT2, T5
 
@@ -207,6 +209,8 @@ def test_partial_characters(search_with):
         )
     ]
     assert labels[1:] == ["␣◌", "😀", "◌", "語"]
+    ranked = [step_ranking(fork.record, ledger_of(fork.record), step).rows[0] for step in (2, 4)]
+    assert [(row.before, row.token) for row in ranked] == [("·", "😀"), ("·😀", "語")]
     assert fork.seek(1).beams[0].text == " ‹F0 9F 98›"
     assert "\ufffd" not in str(fork.figure().to_dict()) + "".join(fork.to_dataframe().text)
 

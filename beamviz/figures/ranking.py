@@ -1,6 +1,7 @@
 """One step as a ranking: what competed, where the cut fell, and what was banned. The browser draws it as a table."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from beamviz.record.step import NextToken, Step
 from beamviz.record.vocabulary import decode_bytes, visible
 
 _TAIL_BYTES = 72
+_BEGUN = re.compile(rb"([\xc0-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf7][\x80-\xbf]{0,2})\Z")  # an unfinished character
 _BY_FORKS: dict[str | None, str] = {"ban": "banned by you", "force": "another is forced"}
 _NOTES: dict[int, str] = {
     Fate.FINISHED: "finished",
@@ -113,14 +115,18 @@ def _split(record: Record, ledger: Ledger, item: Item) -> tuple[str, str]:
     """The end of the text ahead of an item, and the item's own token."""
     assert item.parent is not None
     tail, piece = _tail(record, item.parent), record.vocabulary.piece(item.token)
+    is_clipped = len(tail) == _TAIL_BYTES
+    if record.vocabulary.continues_character(item.token):  # the character's first bytes go with its last
+        whole = _BEGUN.sub(b"", tail)
+        tail, piece = whole, tail[len(whole) :] + piece
     before = decode_bytes(tail)
-    if len(tail) == _TAIL_BYTES:
+    if is_clipped:
         before = "…" + before[before.find(" ", 0, 12) + 1 :]
     elif record.vocabulary.trims:
         before = before.removeprefix(" ")
     name = decode_bytes(piece)
-    if not name.strip() or record.vocabulary.continues_character(item.token):
-        return visible(before), ledger.name(item)
+    if not name.strip():
+        return visible(before), visible(name, spaces=True) or ledger.name(item)
     return visible(before), visible("." + name)[1:]
 
 
