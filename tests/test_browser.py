@@ -369,6 +369,6 @@ def test_odds_colour_the_tree_and_a_node_tints_the_prompt(lab, page):
     settle(page)
     point_at(page, "the")
     press(page, "Which words?")
-    expect(page.locator(".bv-report").first).to_contain_text("it is lowest without")
+    expect(page.locator(".bv-report").first).to_contain_text("Leaving out one word, it")
     page.keyboard.press("Escape")
     expect(page.locator(".bv-report")).to_have_count(1)

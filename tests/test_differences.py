@@ -8,6 +8,7 @@ import torch
 import beamviz
 from beamviz import Search
 from beamviz.analysis import attributing
+from beamviz.record.answers import Attribution
 from tests import tiny
 
 GREEDY = {"num_beams": 1, "max_new_tokens": 6}
@@ -146,3 +147,13 @@ def test_a_chats_template_is_left_alone(pretrained, search_with):
     assert found.effect[2] == pytest.approx(scores[0] - scores[1], abs=1e-3)
     templated = search_with(SMOL, ids("Capital of France?"), **GREEDY).attribute(text, progress=False)
     assert list(templated.text[-4:]) == ["Face", "Capital", "of", "France?"]  # after the default system message
+
+
+def test_an_attribution_names_each_word_on_its_own_side():
+    def sentence(*effects):
+        return repr(Attribution("x", None, -1.0, ["a", " b", " c", " d"], list(effects))).partition("word, ")[2]
+
+    assert sentence(-0.5, 2.0, None, -1.0) == (
+        "it falls most without “b” (-2.00); and rises most without “d” (+1.00), “a” (+0.50)."
+    )
+    assert sentence(0.0, 0.001, None, 0.0) == "it does not move."

@@ -11,7 +11,7 @@ from beamviz.analysis.foreign import Departure, departure
 from beamviz.api.search import Path, Search
 from beamviz.figures import image, page, plot
 from beamviz.figures.scene import Rival, View
-from beamviz.record.answers import Odds, Rescoring, literal, share
+from beamviz.record.answers import Odds, Rescoring, bars, literal, share
 from beamviz.record.atomic import replacing
 from beamviz.record.vocabulary import visible
 
@@ -116,7 +116,7 @@ class OddsComparison:
 
     def _repr_html_(self) -> str:
         rows = "".join(odds.bar(f"{side}: {odds.setup}") for side, odds in zip("AB", self.odds, strict=True))
-        return f"<table>{rows}</table><div>{literal(visible(repr(self)))}</div>"
+        return f"{bars(rows)}<div>{literal(visible(repr(self)))}</div>"
 
 
 @overload

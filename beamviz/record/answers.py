@@ -28,6 +28,11 @@ def tinted(text: str, strength: float | None, tip: str) -> str:
     return f'<span title="{escape(tip)}" style="background: rgba({colour}); border-radius: 2px">{shown}</span>'
 
 
+def bars(rows: str) -> str:
+    """Rows made by `Odds.bar`, with their key."""
+    return f"<table>{rows}</table><div><small>From 0 to 100%. Green: the 95% interval. Grey: the bounds.</small></div>"
+
+
 class _Shown:
     def html(self) -> str:
         raise NotImplementedError
@@ -117,7 +122,7 @@ class Odds(_Shown):
     def html(self) -> str:
         """The same for a notebook."""
         rows = "".join(odds.bar(odds.outcome) for odds in self.choices.values() or [self])
-        return f"<table>{rows}</table>" + "".join(f"<div>{literal(visible(line))}</div>" for line in self._lines())
+        return bars(rows) + "".join(f"<div>{literal(visible(line))}</div>" for line in self._lines())
 
 
 @dataclass(frozen=True, repr=False)
@@ -165,13 +170,15 @@ class Attribution(_Shown):
     effects: list[float | None]
 
     def __repr__(self) -> str:
-        pairs = ((effect, piece) for piece, effect in zip(self.pieces, self.effects, strict=True) if effect is not None)
-        most = ", ".join(
-            f"{quote(piece.strip())} ({-effect:+.2f})" for effect, piece in sorted(pairs, reverse=True)[:3]
-        )
+        pairs = [(effect, piece) for piece, effect in zip(self.pieces, self.effects, strict=True) if effect is not None]
+        pairs.sort(key=lambda pair: -abs(pair[0]))
+        moves = []
+        for verb, sign in (("falls", 1), ("rises", -1)):
+            words = [f"{quote(piece.strip())} ({-effect:+.2f})" for effect, piece in pairs if sign * effect >= 0.005]
+            moves += [f"{verb} most without {', '.join(words[:3])}"] if words else []
         what = f"log-odds of {quote(self.text)} against {quote(self.instead_of)} are" if self.instead_of else ""
         what = what or f"log-probability of {quote(self.text)} is"
-        return f"The {what} {self.preference:.2f}. Leaving out one word, it is lowest without {most}."
+        return f"The {what} {self.preference:.2f}. Leaving out one word, it {'; and '.join(moves) or 'does not move'}."
 
     def html(self) -> str:
         """The same for a notebook."""
