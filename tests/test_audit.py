@@ -130,6 +130,7 @@ def test_rows_are_why_not_row_by_row():
 def test_bans_are_counted_by_rule():
     result = beamviz.audit(tiny.table, ROWS, suppress_tokens=[5], **ON_TABLE)
     assert result.summary["widths"][4]["banned_by"] == {"suppress_tokens": 4}
+    assert "Banned by suppress_tokens (4 rows)." in repr(result)
 
 
 def test_settings_that_fail_every_row_fail_at_once():

@@ -113,9 +113,10 @@ def as_text(summary: dict[str, Any]) -> str:
     if falls := Counter(widest["pruned_at_step"]).most_common(3):
         lines.append(
             f"At width {max(widths)}, references fall most often at "
-            + ", ".join(f"step {step} ({n})" for step, n in falls)
+            + ", ".join(f"step {step} ({count(n, 'row')})" for step, n in falls)
             + "."
         )
     if widest["banned_by"]:
-        lines.append("Banned by " + ", ".join(f"{rule} ({n})" for rule, n in widest["banned_by"].items()) + ".")
+        bans = (f"{rule} ({count(n, 'row')})" for rule, n in widest["banned_by"].items())
+        lines.append(f"Banned by {', '.join(bans)}.")
     return "\n".join([*lines, *summary["first_errors"], summary["advice"]])
