@@ -157,3 +157,9 @@ def test_an_attribution_names_each_word_on_its_own_side():
         "it falls most without “b” (-2.00); and rises most without “d” (+1.00), “a” (+0.50)."
     )
     assert sentence(0.0, 0.001, None, 0.0) == "it does not move."
+
+
+def test_a_words_tooltip_has_the_figure_that_the_sentence_has():
+    shown = Attribution("x", None, -1.0, ["a", " b"], [0.791504, None]).html()
+    assert 'title="+0.79"' in shown
+    assert "(-0.79)" in shown

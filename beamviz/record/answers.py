@@ -154,7 +154,7 @@ class Rescoring(_Shown):
     def html(self) -> str:
         """The same for a notebook."""
         pairs = zip(self.text, self.changes(), strict=True)
-        prose = "".join(tinted(text, change and -change / 3, f"{change or 0:+.3f} under B") for text, change in pairs)
+        prose = "".join(tinted(text, change and -change / 3, f"{change or 0:+.2f} under B") for text, change in pairs)
         key = f"A's text, where B finds it {tinted('less likely', 0.6, '')} or {tinted('likelier', -0.6, '')}:"
         return f"<div><small>{key}</small></div><div>{prose}</div>"
 
@@ -184,7 +184,7 @@ class Attribution(_Shown):
         """The same for a notebook."""
         scale = max(0.5, *(abs(effect or 0) for effect in self.effects))
         pairs = zip(self.pieces, self.effects, strict=True)
-        prose = "".join(tinted(piece, effect and effect / scale, f"{effect or 0:+.3f}") for piece, effect in pairs)
+        prose = "".join(tinted(piece, effect and effect / scale, f"{effect or 0:+.2f}") for piece, effect in pairs)
         key = f"The prompt, where it {tinted('speaks for', 0.6, '')} or {tinted('against', -0.6, '')} the text:"
         return f"<div><small>{key}</small></div><div>{prose}</div><div>{literal(visible(repr(self)))}</div>"
 
