@@ -8,7 +8,7 @@ from pathlib import Path
 import nbclient
 import nbformat
 
-TOUR = Path(__file__).parent.parent / "notebooks" / "tour.ipynb"
+NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 PEAK = """
 import resource, sys
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
@@ -34,11 +34,11 @@ def one(way: str, index: int) -> None:
     exec(PEAK)
 
 
-def tour_peak() -> int:
-    """The peak resident bytes of a kernel that has run the whole tour."""
-    notebook = nbformat.read(TOUR, 4)
+def notebook_peak(path: Path) -> int:
+    """The peak resident bytes of a kernel that has run a whole notebook."""
+    notebook = nbformat.read(path, 4)
     notebook.cells.append(nbformat.v4.new_code_cell(PEAK))
-    nbclient.execute(notebook, cwd=str(TOUR.parent))
+    nbclient.execute(notebook, cwd=str(path.parent))
     return int(notebook.cells[-1].outputs[0].text)
 
 
@@ -57,7 +57,9 @@ def main() -> None:
             )
         (theirs, their_peak), (ours, our_peak) = ([size / 1e6 for size in sizes] for sizes in found.values())
         print(f"| {name} | {theirs:.0f} | {ours:.0f} | {ours / theirs:.2f} | {their_peak:,.0f} | {our_peak:,.0f} |")
-    print(f"\nThe tour's kernel peaks at {tour_peak() / 1e6:,.0f} MB.")
+    print("\n| Notebook | Its kernel's peak, MB |\n|---|---|")
+    for path in sorted(NOTEBOOKS.glob("*.ipynb")):
+        print(f"| {path.stem} | {notebook_peak(path) / 1e6:,.0f} |")
 
 
 if __name__ == "__main__":
