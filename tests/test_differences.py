@@ -52,14 +52,30 @@ def test_tokens_are_scored_under_both(change, kind, tmp_path):
     assert beamviz.load(tmp_path / "saved").answers == a.answers != []
 
 
-def test_rounding_explains_a_flip_between_dtypes():
-    half, full = tiny.build("llama").bfloat16(), tiny.build("llama").bfloat16().float()
+def flipped(full, half):
     pairs = (
         [Search(model, [token], max_new_tokens=20, min_new_tokens=20) for model in (full, half)]
         for token in range(3, tiny.VOCAB)
     )
-    found = next(each for each in (beamviz.compare(*pair) for pair in pairs) if each.flip)
+    return next(each for each in (beamviz.compare(*pair) for pair in pairs) if each.flip)
+
+
+def test_rounding_explains_a_flip_between_dtypes():
+    found = flipped(tiny.build("llama").bfloat16().float(), tiny.build("llama").bfloat16())
     assert (found.labels, found.rounding) == (("float32", "bfloat16"), True)
+    assert flipped(tiny.build("llama"), tiny.build("llama").bfloat16()).labels == found.labels
+    assert flipped(tiny.build("llama").half(), tiny.build("llama").bfloat16()).labels == ("float16", "bfloat16")
+
+
+def test_rounding_is_not_blamed_unless_the_weights_are_the_same(tmp_path):
+    full, half = tiny.build("llama").bfloat16().float(), tiny.build("llama").bfloat16()
+    for name, search in zip("ab", flipped(full, half).searches, strict=True):
+        search.save(tmp_path / name)
+    reopened = beamviz.compare(beamviz.load(tmp_path / "a"), beamviz.load(tmp_path / "b"))
+    assert (reopened.rounding, "weights could not be compared" in str(reopened)) == (None, True)
+    half.lm_head.weight.data[7, 3] *= 1.02
+    found = flipped(full, half)
+    assert (found.labels, found.rounding) == (("float32, its weights", "bfloat16, other weights"), False)
 
 
 def test_an_adapter_against_its_base():
@@ -163,3 +179,18 @@ def test_a_words_tooltip_has_the_figure_that_the_sentence_has():
     shown = Attribution("x", None, -1.0, ["a", " b"], [0.791504, None]).html()
     assert 'title="+0.79"' in shown
     assert "(-0.79)" in shown
+
+
+@pytest.mark.hub
+def test_two_tokenizers_that_write_the_same_have_no_flip(search_with):
+    names = ("distilbert/distilgpt2", SMOL)
+    a, b = (search_with(name, "The United States of", num_beams=1, max_new_tokens=1) for name in names)
+    found = beamviz.compare(a, b)
+    assert (found.flip, [side[0].text for side in found.results]) == (None, [" America", " America"])
+
+
+def test_a_length_limit_is_no_defeat():
+    found = beamviz.compare(*(tiny.on_table(num_beams=1, max_new_tokens=limit) for limit in (2, 6)))
+    assert (found.dropped[0].outcome, found.dropped[0].step) == ("cut_off", 2)
+    assert "winner of B was cut off after step 2" in str(found)
+    assert "winner of A did not end at step 2, but went on" in str(found)

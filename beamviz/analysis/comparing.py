@@ -40,16 +40,16 @@ def compare(a: Engine, b: Engine) -> Parting:
     """Finish both searches and compare them."""
     engines = [a.complete(), b.complete()]
     first, second = (engine.record.results(len(engine.record.steps)) for engine in engines)
-    labels = _labels(a, b)
+    same_weights = _same_weights(a, b)
+    is_same_name = a.record.execution.model == b.record.execution.model
+    labels = _labels(a, b, is_same_name and same_weights is False)
     lines = [
         f"{side} ({label}) returns {_outcome(found)}."
         for side, label, found in zip(_SIDES, labels, (first, second), strict=True)
     ]
     is_same_call = a.record.root == b.record.root and a.record.steering == b.record.steering
-    only_rounding = is_same_call and not _other_settings(a.record, b.record) and not _other_weights(a, b)
-    flip, rounding, flip_words = first_flip(
-        a, b, only_rounding and a.record.execution.model == b.record.execution.model
-    )
+    only_rounding = is_same_call and is_same_name and not _other_settings(a.record, b.record) and same_weights
+    flip, rounding, flip_words = first_flip(a, b, only_rounding)
     if not share_tokens(a.record, b.record):
         sentence = " ".join(filter(None, [*lines, flip_words]))
         return Parting(flip, None, (first, second), (None, None), labels, sentence, flip, rounding, None)
@@ -78,20 +78,22 @@ def _other_settings(a: Record, b: Record) -> list[str]:
     ]
 
 
-def _other_weights(a: Engine, b: Engine) -> bool:
-    """Whether the models are known to differ in more than their dtype."""
+def _same_weights(a: Engine, b: Engine) -> bool | None:
+    """Whether the models differ in no more than their dtype; None if that cannot be told."""
     if not (a.has_model and b.has_model):
-        return False
+        return a.lock is b.lock or None
     one, other = (engine.stepper.session for engine in (a, b))
     if one.subject.is_function or other.subject.is_function:
-        return one.subject.model is not other.subject.model
-    is_same_dtype = one.execution.dtype == other.execution.dtype
-    return one.stamp.adapters != other.stamp.adapters or (is_same_dtype and one.stamp.digest != other.stamp.digest)
+        return one.subject.model is other.subject.model
+    if one.stamp.adapters != other.stamp.adapters:
+        return False
+    if one.execution.dtype == other.execution.dtype:
+        return one.stamp.digest == other.stamp.digest
+    return one.stamp.is_cast_of(other.stamp)
 
 
-def _labels(a: Engine, b: Engine) -> tuple[str, str]:
+def _labels(a: Engine, b: Engine, is_other_model: bool) -> tuple[str, str]:
     """What sets each search apart from the other."""
-    is_other_model = a.record.execution.model == b.record.execution.model and _other_weights(a, b)
     labels = []
     for engine, other in ((a, b.record), (b, a.record)):
         record, run = engine.record, engine.record.execution
@@ -130,7 +132,12 @@ def _outcome(results: list[Hypothesis]) -> str:
 
 
 def _course(engine: Engine, tokens: tuple[int, ...]) -> Course:
-    known = course(engine.record, tokens)
+    record = engine.record
+    known = course(record, tokens)
+    if known.outcome in ("finished", "evicted"):
+        keys = enumerate(record.tree.spell(record.root, tokens), 1)
+        if reached := next((depth - 1 for depth, key in keys if record.entry(key, depth) is None), None):
+            return Course("cut_off", reached)
     if known.outcome != "pruned" or known.step is None or known.rank is not None or not engine.has_model:
         return known
     if max(tokens) >= Scorer(engine).vocab_size:
@@ -146,6 +153,10 @@ def _course(engine: Engine, tokens: tuple[int, ...]) -> Course:
 
 
 def _fate_words(record: Record, tokens: tuple[int, ...], fate: Course) -> str:
+    if fate.outcome == "cut_off":
+        return f"was cut off after step {fate.step}, where this search ends it"
+    if fate.outcome == "kept" and len(tokens) < len(record.steps):
+        return f"did not end at step {len(tokens)}, but went on"
     if fate.step is None or fate.outcome == "evicted":
         return {
             "finished": "finished but did not win",

@@ -25,11 +25,12 @@ def winner(record: Record) -> Ids:
 
 def share_tokens(a: Record, b: Record) -> bool:
     """Whether an id means the same in both searches."""
-    ids = {*a.prompt.start, *winner(a)} if b.vocabulary.pieces and a.vocabulary.pieces else set()
-    for token in ids:  # a tokenizer's pieces are read when first asked for
-        a.vocabulary.piece(token), b.vocabulary.piece(token)
+    for token in {*a.prompt.start, *b.prompt.start, *winner(a), *winner(b)}:
+        a.vocabulary.piece(token), b.vocabulary.piece(token)  # a tokenizer's pieces are read when first asked for
+    if not (a.vocabulary.pieces and b.vocabulary.pieces):  # bare ids
+        return True
     shared = a.vocabulary.pieces.keys() & b.vocabulary.pieces.keys()
-    return all(a.vocabulary.piece(token) == b.vocabulary.piece(token) for token in shared)
+    return bool(shared) and all(a.vocabulary.piece(token) == b.vocabulary.piece(token) for token in shared)
 
 
 def rescore(a: Engine, b: Engine, labels: tuple[str, str]) -> Rescoring:
@@ -48,8 +49,11 @@ def rescore(a: Engine, b: Engine, labels: tuple[str, str]) -> Rescoring:
     return Rescoring(labels, [a.record.vocabulary.name(token) for token in tokens], own, theirs, kl)
 
 
-def first_flip(a: Engine, b: Engine, only_rounding_differs: bool) -> tuple[int | None, bool | None, str]:
-    """The step at which the winners differ, whether rounding explains it, and a sentence."""
+def first_flip(a: Engine, b: Engine, only_rounding_differs: bool | None) -> tuple[int | None, bool | None, str]:
+    """The step at which the winners differ, whether rounding explains it, and a sentence.
+
+    `only_rounding_differs` is None where nothing else is known to differ, but the weights could not be compared.
+    """
     one, other = winner(a.record), winner(b.record)
     if not share_tokens(a.record, b.record):
         return _first_flip_by_text(a.record, b.record)
@@ -63,7 +67,7 @@ def first_flip(a: Engine, b: Engine, only_rounding_differs: bool) -> tuple[int |
         return at + 1, None, words
     in_a, rival_in_a, in_b, rival_in_b = (score or 0.0 for score in scores)
     shift = abs((in_a - rival_in_a) - (in_b - rival_in_b))
-    if shift < 1e-4 and not only_rounding_differs:
+    if shift < 1e-4 and only_rounding_differs is False:
         return (
             at + 1,
             False,
@@ -72,7 +76,11 @@ def first_flip(a: Engine, b: Engine, only_rounding_differs: bool) -> tuple[int |
     words += (
         f" A gives them {percent(in_a)} and {percent(rival_in_a)}, and B {percent(in_b)} and {percent(rival_in_b)}."
     )
-    is_rounding = only_rounding_differs and shift <= max(each.record.execution.tolerance for each in (a, b))
+    is_small = shift <= max(each.record.execution.tolerance for each in (a, b))
+    if only_rounding_differs is None and is_small:
+        doubt = f"Their gap moves by only {shift:.2g}, as by rounding, but the weights could not be compared."
+        return at + 1, None, f"{words} {doubt}"
+    is_rounding = bool(only_rounding_differs) and is_small
     if is_rounding:
         words += f" Nothing else differs, and their gap moves by only {shift:.2g}: rounding explains it."
     elif only_rounding_differs:

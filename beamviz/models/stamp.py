@@ -75,6 +75,16 @@ class Stamp:
         self._counters = counters
         return None
 
+    def is_cast_of(self, other: "Stamp") -> bool | None:
+        """Whether two models hold the same weights in other dtypes. None if they cannot be read as they were."""
+        if self.change() or other.change():
+            return None
+        own, theirs = self._weights(), other._weights()
+        pairs = list(zip(_readable(own), _readable(theirs), strict=False))
+        if own.keys() != theirs.keys() or len(pairs) < len(own):  # as when one is quantised or offloaded
+            return None
+        return all(_round_alike(x, y.to(x.device)) for x, y in pairs)
+
     def _weights(self) -> dict[str, Tensor]:
         idle = idle_adapters(self._model)
         tensors = (*self._model.named_parameters(), *_lasting_buffers(self._model))
@@ -119,6 +129,15 @@ def _counters(weights: dict[str, Tensor]) -> list[Any]:
 def _readable(weights: dict[str, Tensor]) -> list[Tensor]:
     tensors = (x.data for x in weights.values())
     return [x for x in tensors if type(x) is Tensor and not x.is_meta and x.numel() and x.layout == torch.strided]
+
+
+def _round_alike(x: Tensor, y: Tensor) -> bool:
+    if x.shape != y.shape:
+        return False
+    fine, coarse = (x, y) if x.element_size() >= y.element_size() else (y, x)
+    if {x.dtype, y.dtype} == {torch.float16, torch.bfloat16}:  # each may be rounded from a third
+        return torch.allclose(x.float(), y.float(), torch.finfo(torch.bfloat16).eps, 2**-24)
+    return torch.equal(fine.to(coarse.dtype), coarse)
 
 
 def _edge(weight: Tensor) -> Tensor:
