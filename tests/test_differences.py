@@ -163,6 +163,20 @@ def test_a_chats_template_is_left_alone(pretrained, search_with):
     assert found.effect[2] == pytest.approx(scores[0] - scores[1], abs=1e-3)
     templated = search_with(SMOL, ids("Capital of France?"), **GREEDY).attribute(text, progress=False)
     assert list(templated.text[-4:]) == ["Face", "Capital", "of", "France?"]  # after the default system message
+    typed = search_with(SMOL, tokenizer.decode(ids("Capital of France?")), **GREEDY).attribute(text, progress=False)
+    assert list(typed.text) == list(templated.text)
+    np.testing.assert_allclose(typed.effect[-3:], found.effect, atol=1e-3)
+
+
+@pytest.mark.hub
+def test_a_word_is_left_out_without_its_line_break(pretrained, search_with):
+    name, prompt = "distilbert/distilgpt2", "The end.\n\nDear Sir\n  or Madam"
+    model, tokenizer = pretrained(name)
+    found = search_with(name, prompt, **GREEDY).attribute(",", progress=False)
+    assert list(found.text) == prompt.split()
+    shorter = [prompt.replace(word, "") for word in ("The ", " end.", "Dear ", " Sir", "or ", " Madam")]
+    whole, *rest = (total(model, tokenizer.encode(text), tokenizer.encode(",")) for text in (prompt, *shorter))
+    np.testing.assert_allclose(found.effect, [whole - each for each in rest], atol=1e-3)
 
 
 def test_an_attribution_names_each_word_on_its_own_side():

@@ -8,14 +8,15 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from beamviz.analysis.wanted import read_wanted, respaced
-from beamviz.models.chat import turn_marks
+from beamviz.models.chat import MARK, turn_marks
 from beamviz.models.inputs import Source
 from beamviz.record.answers import Attribution
 from beamviz.search.engine import Engine
 from beamviz.search.forest import Task, grow, own_sums
 
 MOST_WORDS = 60  # beyond this, sentences are left out first, and words only from those that matter most
-_WORD = re.compile(r"\s*(?:[\u2e80-\u9fff]|[^\s\u2e80-\u9fff]+)|\s+")
+_WORD = re.compile(r"\s*\n|\s*(?:[\u2e80-\u9fff]|[^\s\u2e80-\u9fff]+)|\s+")
+_ROLES = ("system", "user", "assistant", "model")
 _SENTENCE_END = re.compile(r"[.!?。！？][\"'”’)]*$")
 Ids = tuple[int, ...]
 
@@ -59,7 +60,7 @@ def attribute(engine: Engine, text: Any, instead_of: Any, progress: bool) -> Att
     found: dict[range, float] = {}
 
     def without(span: range) -> Task:
-        prompt = rebuild([word for place, word in enumerate(words) if place not in span]) if span else None
+        prompt = rebuild(_left_out(words, span)) if span else None
         try:
             found[span] = yield from preference(prompt)
         except ValueError:
@@ -81,6 +82,14 @@ def attribute(engine: Engine, text: Any, instead_of: Any, progress: bool) -> Att
         effects.append(max(-1e9, min(1e9, whole - found[span])) if span in found else None)
         place = span.stop
     return Attribution(texts[0][0], texts[1][0] if texts[1:] else None, max(-1e9, min(1e9, whole)), pieces, effects)
+
+
+def _left_out(words: list[_Word], span: range) -> list[_Word]:
+    """Without its first words, a line starts as it did, and not with the next word's space."""
+    before, first, after = words[: span.start], words[span.start], words[span.stop :]
+    if after and after[0].free and not (before and before[-1].free):
+        after[0] = replace(after[0], text=first.text.removesuffix(first.text.lstrip()) + after[0].text.lstrip())
+    return before + after
 
 
 def _read(engine: Engine, text: Any) -> tuple[str, Ids]:
@@ -114,38 +123,54 @@ def _sentences(words: list[_Word]) -> Iterator[range]:
 
 def _words(engine: Engine) -> tuple[list[_Word], Callable[[list[_Word]], Any]]:
     """The prompt in pieces, and what makes a prompt of some of them."""
-    prompt = engine.record.prompt
+    prompt, vocabulary = engine.record.prompt, engine.record.vocabulary
+    marks = turn_marks(engine.stepper.session.subject.tokenizer)
+    is_templated = not prompt.messages and marks is not None and marks.are_in(prompt.text)
     if prompt.kind == "ids":
-        return _token_words(engine), lambda kept: [token for word in kept for token in word.ids]
+        words = _token_words(engine)
+        return _spare_template(words) if is_templated else words, lambda kept: [n for word in kept for n in word.ids]
     messages = prompt.messages or [{"content": prompt.text}]
     if not all(isinstance(message["content"], str) for message in messages):
         raise ValueError("attribute needs messages whose content is a plain text.")
-    words = []
+    words, special = [], [vocabulary.name(token) for token in vocabulary.special]
     for place, message in enumerate(messages):
         words += [_Word("\n" * bool(place) + f"{message['role']}: ", False, -1)] if prompt.messages else []
-        words += [_Word(text, bool(text.strip()), place) for text in _WORD.findall(message["content"])]
+        words += _text_words(message["content"], place, special)
 
     def rebuild(kept: list[_Word]) -> Any:
         texts = ["".join(word.text for word in kept if word.message == place) for place in range(len(messages))]
-        # Without its first word, a text starts as it did, and not with the second word's space.
-        texts = [
-            text if old["content"][:1].isspace() else text.lstrip() for text, old in zip(texts, messages, strict=True)
-        ]
         return (
             [old | {"content": text} for old, text in zip(messages, texts, strict=True)]
             if prompt.messages
             else texts[0]
         )
 
-    return words, rebuild
+    return _spare_template(words) if is_templated else words, rebuild
+
+
+def _text_words(text: str, message: int, special: list[str]) -> Iterator[_Word]:
+    """Line breaks and special tokens are pieces of their own, and are left alone."""
+    typed = sorted((name for name in special if name and name in text), key=len, reverse=True)
+    for place, part in enumerate(re.split(f"({'|'.join(map(re.escape, typed))})", text) if typed else [text]):
+        if place % 2:
+            yield _Word(part, False, message)
+        else:
+            yield from (_Word(word, bool(word.strip()), message) for word in _WORD.findall(part))
+
+
+def _spare_template(words: list[_Word]) -> list[_Word]:
+    """Leave alone a template's marks that are no special tokens, and the name of a role after a mark."""
+    spared: list[_Word] = []
+    for word in words:
+        is_role = word.text in _ROLES and spared and not spared[-1].free
+        spared.append(replace(word, free=False) if is_role or MARK.fullmatch(word.text.strip()) else word)
+    return spared
 
 
 def _token_words(engine: Engine) -> list[_Word]:
-    """Ids in words, without padding. Special tokens are left alone and, in a chat, so are the names of roles."""
+    """Ids in words, without padding. Special tokens are left alone."""
     prompt, vocabulary = engine.record.prompt, engine.record.vocabulary
     ids, mask = prompt.inputs["input_ids"][0], prompt.inputs.get("attention_mask")
-    marks = turn_marks(engine.stepper.session.subject.tokenizer)
-    template = set() if marks is None or not marks.are_in(prompt.text) else {"system", "user", "assistant", "model"}
     words: list[_Word] = []
     for token in (ids if mask is None else ids[mask[0] != 0]).tolist():
         text, is_special = vocabulary.spell([token], start=False), token in vocabulary.special
@@ -153,5 +178,4 @@ def _token_words(engine: Engine) -> list[_Word]:
             words[-1] = replace(words[-1], text=words[-1].text + text, ids=(*words[-1].ids, token))
         else:
             words.append(_Word(text, not is_special and bool(text.strip()), ids=(token,)))
-    roles = {place for place in range(1, len(words)) if words[place].text in template and not words[place - 1].free}
-    return [replace(word, free=False) if place in roles else word for place, word in enumerate(words)]
+    return words

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+MARK = re.compile(r"<[^<>\s]+>|\[/?[A-Z]+\]")
 _QUESTION, _ANSWER = "qqqqq", "zzzzz"
 
 
@@ -17,7 +18,7 @@ class TurnMarks:
 
     def are_in(self, text: str) -> bool:
         """Whether a text has been through the template, or imitates it."""
-        marks = re.findall(r"<[^<>\s]+>|\[/?[A-Z]+\]", self.between) or [self.between.strip()]
+        marks = MARK.findall(self.between) or [self.between.strip()]
         return any(mark in text for mark in marks)
 
     def is_for_chat(self, name: str, eos: Sequence[int]) -> bool:
