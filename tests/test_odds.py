@@ -62,6 +62,8 @@ def test_the_odds_are_under_the_rules_and_given_what_is_forced():
     assert exact(on_table(**SAMPLING, seed=0)) == pytest.approx((0.36, 0.36))
     assert exact(on_table(**SAMPLING, seed=0, temperature=0.5))[0] == pytest.approx(0.16 / 0.52 * 0.81 / 0.8158)
     assert exact(on_table(**SAMPLING, seed=0, top_p=0.5)) == pytest.approx((0, 0), abs=1e-6)
+    allowed = {"prefix_allowed_tokens_fn": lambda _, ids: [1, 3, 4, 5], "num_return_sequences": 30}  # never "the"
+    assert exact(on_table(**SAMPLING, seed=0, **allowed)) == pytest.approx((0.9, 0.9))
     forced = on_table(**SAMPLING, seed=0, num_return_sequences=50).fork(force="a")
     assert exact(forced) == pytest.approx((0.9, 0.9))
     low, high = forced.odds("a cat", rollouts=0).bounds
@@ -93,6 +95,9 @@ def test_choices_turning_points_pictures_and_saving(tmp_path):
     [
         (lambda: on_table().odds("cat"), "num_beams=1, do_sample=True"),
         (lambda: on_table(**SAMPLING).odds([]), "a text to look for"),
+        (lambda: on_table(**SAMPLING).odds(["cat", "Cat"]), "differ only in case"),
+        (lambda: on_table(**SAMPLING).odds(lambda text: "no"), "true or false, not 'no'"),
+        (lambda: on_table(**SAMPLING).odds(lambda text: 0.1), "true or false, not 0.1"),
         (lambda: on_table(**SAMPLING).odds("cat", -1), "budget must be"),
         (lambda: on_table(**SAMPLING).run().seek(1).fork(top_k=1).odds("cat"), "fork from step 0"),
     ],

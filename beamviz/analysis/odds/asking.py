@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -56,11 +57,13 @@ def _read_outcome(outcome: Any) -> tuple[str, Callable[[str], Any], list[str]]:
     if isinstance(outcome, re.Pattern):
         return f"Matches {quote(outcome.pattern)}", lambda text: bool(outcome.search(text)), []
     if callable(outcome):
-        return f"Passes {describe_code(outcome)}", lambda text: bool(outcome(text)), []
+        return f"Passes {describe_code(outcome)}", lambda text: _truth(outcome(text)), []
     words = [outcome] if isinstance(outcome, str) else list(outcome) if isinstance(outcome, list | tuple) else []
     if not words or not all(isinstance(word, str) and word.strip() for word in words):
         raise ValueError("The outcome must be a text to look for, a list of them, a compiled pattern or a function.")
     words = list(dict.fromkeys(words))
+    if len({word.strip().lower() for word in words}) < len(words):
+        raise ValueError("Choices are looked for in any case, so no two may differ only in case or outer spaces.")
     patterns = {word: _whole_word(word.strip()) for word in words}
     if isinstance(outcome, str):
         return f"Has {quote(outcome)}", lambda text: bool(patterns[outcome].search(text)), []
@@ -70,6 +73,13 @@ def _read_outcome(outcome: Any) -> tuple[str, Callable[[str], Any], list[str]]:
         return min(found)[2] if found else None
 
     return f"Has {quote(words[0])} before any other choice", first, words
+
+
+def _truth(answer: Any) -> bool:
+    """A label or a score is nearly always true, so it would pass every text."""
+    if (isinstance(answer, str) and answer) or (isinstance(answer, Real) and float(answer) % 1):
+        raise ValueError(f"The outcome must return true or false, not {answer!r}. For labels, pass a list of choices.")
+    return bool(answer)
 
 
 def _whole_word(word: str) -> re.Pattern[str]:

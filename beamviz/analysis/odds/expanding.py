@@ -42,6 +42,7 @@ def expanded(engine: Engine, budget: int, advance: Callable[[int], object]) -> d
     if stateful := next((code for code in stepper.rules.originals if code.variables), None):
         raise ValueError(f"{stateful.name} {stateful.state_words()}, so only samples can be followed; pass budget=0.")
     rules, finished = stepper.rules.fresh(), dict[Ids, float]()
+    copies = stepper.plan.width if "prefix_allowed_tokens_fn" in rules.names else 1  # it insists on a row per sample
     agenda: list[tuple[float, Ids]] = [(-1.0, ())]  # less the chance, so that the likeliest is first
     while agenda and budget:
         levels: dict[int, list[tuple[float, Ids]]] = {}
@@ -52,7 +53,7 @@ def expanded(engine: Engine, budget: int, advance: Callable[[int], object]) -> d
         requests = [_request(engine, [tokens for _, tokens in level]) for level in levels.values()]
         answers = answer([(session, request) for request in requests])
         for level, request, logits in zip(levels.values(), requests, answers, strict=True):
-            for row, token, chance, ends in _children(rules, request, logits()):
+            for row, token, chance, ends in _children(rules, request, logits(), copies):
                 weight, tokens = level[row][0] * chance, (*level[row][1], token)
                 if ends:
                     finished[tokens] = -weight
@@ -70,12 +71,11 @@ def _request(engine: Engine, prefixes: list[Ids]) -> Request:
     return Request.of(engine.record.prompt.start, paths, tokens, engine.stepper.session.device)
 
 
-def _children(rules: Rules, request: Request, logits: torch.Tensor) -> list[tuple[int, int, float, int]]:
+def _children(rules: Rules, request: Request, logits: torch.Tensor, copies: int) -> list[tuple[int, int, float, int]]:
     """For each possible child: its parent's row, its token, its chance, and whether it ends the text."""
-    if not rules.are_rowwise and len(logits) > 1:  # such a rule may treat the first row otherwise than the rest
-        scores = torch.cat(
-            [rules.apply(ids[None], row[None]).scores for ids, row in zip(request.ids, logits, strict=True)]
-        )
+    if not rules.are_rowwise:  # such a rule may treat the first row otherwise than the rest
+        alone = ((ids.repeat(copies, 1), row.repeat(copies, 1)) for ids, row in zip(request.ids, logits, strict=True))
+        scores = torch.stack([rules.apply(*each).scores[0].clone() for each in alone])
     else:
         scores = rules.apply(request.ids, logits).scores
     values, tokens = scores.topk(min(_CHILDREN, scores.shape[1]))
