@@ -38,11 +38,14 @@ def workbook(*sheets):
 
 
 SHEET = [["Week 3"], [], ["id", " SOURCE", "Reference"], *([1, *row] for row in ROWS[:2]), [], [1, "NA", 1.5]]
+SHEET += [["ID", "source", "reference"]]
 SHEET += [[1, *ROWS[3]], [1, 7, "NULL"]]
 FILES = {
     "rows.xlsx": workbook(SHEET),
-    "rows.parquet": pd.DataFrame([*ROWS, (None, None)], columns=["Source", "REFERENCE"]).to_parquet(),
+    "rows.parquet": pd.DataFrame([*ROWS, (None, None), (" ", "")], columns=["Source", "REFERENCE"]).to_parquet(),
     "rows.json": json.dumps([{"Source": a, "reference": b} for a, b in ROWS], indent=1).encode(),
+    "records.json": json.dumps([{"source": a, "reference": b} for a, b in [(None, " "), *ROWS]]).encode(),
+    "arrays.json": json.dumps([["Week 3"], ["Reference", "Source"], ["", None], *([b, a] for a, b in ROWS)]).encode(),
     "rows.csv": as_csv(rows=ROWS).encode(),
     "rows.CSV.GZ": gzip.compress(as_csv(rows=ROWS).encode()),
     "rows.tsv.bz2": bz2.compress(as_csv(rows=ROWS, delimiter="\t").encode("utf-16")),
@@ -54,6 +57,26 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_every_kind_of_file_reads_alike(name, tmp_path):
     assert read(file_with(tmp_path, FILES[name], name)) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("value", "form", "expected"),
+    [
+        (0.1 + 0.2, "General", ("a", "0.3")),
+        (2.5, "0", ("a", "3")),
+        ("b_x000D_\nc", "General", ("a", "b\r\nc")),
+        (0.5, "0%", "Line 2: B2 is a number or date in the format '0%'; store it as text."),
+        (45352, "d.m.yy", "Line 2: B2 is a number or date in the format 'd.m.yy'; store it as text."),
+        ("#N/A", "General", "Line 2: B2 holds the error #N/A."),
+    ],
+)
+def test_a_cell_reads_as_it_shows_or_is_refused(value, form, expected, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["source", "reference"])
+    book.active.append(["a", value])
+    book.active["B2"].number_format = form
+    book.save(tmp_path / "rows.xlsx")
+    assert read(tmp_path / "rows.xlsx") == [expected]
 
 
 def test_awkward_texts(tmp_path):
@@ -79,6 +102,8 @@ def test_what_is_refused(tmp_path, monkeypatch):
     for name in ("rows.xlsx", "rows.CSV.GZ"):
         with pytest.raises(ValueError, match="Save a workbook as"):
             read(file_with(tmp_path, FILES[name], "misnamed.csv"))
+    with pytest.raises(ValueError, match="orient='records'"):
+        read(file_with(tmp_path, pd.DataFrame(ROWS, columns=["source", "reference"]).to_json(), "columns.json"))
     with pytest.raises(ValueError, match="cannot be unpacked"):
         read(file_with(tmp_path, FILES["rows.CSV.GZ"][:-9], "cut.csv.gz"))
     monkeypatch.setattr(textfiles, "MAX_UNPACKED", 50)

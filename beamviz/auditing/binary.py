@@ -5,15 +5,17 @@ import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from beamviz.auditing.delimited import HEADER_WITHIN, find_columns, missing_columns
+from beamviz.auditing.delimited import HEADER_WITHIN, find_columns, is_filler, missing_columns
 from beamviz.auditing.textfiles import check_size, opened
 
-#: A row's number in its sheet, if it has one; its source and reference; and no problem.
-Cells = tuple[int | None, Any, Any, None]
+#: A row's number in its sheet, if it has one; its source and reference; and any problem.
+Cells = tuple[int | None, Any, Any, str | None]
+_DIGITS = re.compile(r"(0+)(?:\.(0+))?")
 
 
 def read_workbook(path: Path, wanted: tuple[str, str]) -> Iterator[Cells]:
@@ -25,8 +27,9 @@ def read_workbook(path: Path, wanted: tuple[str, str]) -> Iterator[Cells]:
         book, found = openpyxl.load_workbook(file, read_only=True, data_only=True), []
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # some programs write a wrong size
-            rows = enumerate(([_cell_text(cell) for cell in row] for row in sheet.iter_rows()), 1)
-            for _, names in islice(rows, HEADER_WITHIN):
+            rows = enumerate(sheet.iter_rows(), 1)
+            for _, cells in islice(rows, HEADER_WITHIN):
+                names = list(map(_cell_text, cells))
                 if places := find_columns(names, wanted, f"{path}, sheet {sheet.title!r},"):
                     found.append((sheet.title, rows, names, places))
                     break
@@ -36,9 +39,10 @@ def read_workbook(path: Path, wanted: tuple[str, str]) -> Iterator[Cells]:
             raise ValueError(f"{path} has the columns on the sheets {[each[0] for each in found]}; keep only one.")
         _, rows, names, places = found[0]
         for number, cells in rows:
-            if any(cell.strip() for cell in cells) and cells != names:
-                source, reference = (cells[place] if place < len(cells) else "" for place in places)
-                yield number, source, reference, None
+            if not is_filler(texts := list(map(_cell_text, cells)), names):
+                source, reference = (texts[place] if place < len(cells) else "" for place in places)
+                problems = (_cell_problem(cells[place]) for place in places if place < len(cells))
+                yield number, source, reference, next(filter(None, problems), None)
 
 
 def read_parquet(path: Path, wanted: tuple[str, str]) -> Iterator[Cells]:
@@ -54,17 +58,34 @@ def read_parquet(path: Path, wanted: tuple[str, str]) -> Iterator[Cells]:
             check_size(path, table.metadata.row_group(group).total_byte_size)
         for batch in table.iter_batches(256, columns=chosen):
             for source, reference in zip(*(batch[name].to_pylist() for name in chosen), strict=True):
-                if source not in (None, "") or reference not in (None, ""):
+                if not is_filler((source, reference), chosen):
                     yield None, source, reference, None
 
 
 def _cell_text(cell: Any) -> str:
     """A cell as it shows, for the formats in which that differs from its value in a test set: 007, and 1.50."""
-    value, form = cell.value, re.fullmatch(r"(0+)(?:\.(0+))?", getattr(cell, "number_format", None) or "")
-    if type(value) in (int, float) and form:
+    from openpyxl.utils.escape import unescape
+
+    value = cell.value
+    if type(value) not in (int, float):
+        return "" if value is None else str(value).upper() if type(value) is bool else unescape(str(value))
+    number = f"{value:.15g}" if type(value) is float else str(value)  # a spreadsheet keeps 15 digits
+    if form := _DIGITS.fullmatch(cell.number_format):
         decimals = len(form[2] or "")
-        return f"{value:0{len(form[1]) + decimals + bool(decimals)}.{decimals}f}"
-    return "" if value is None else str(value).upper() if type(value) is bool else str(value)
+        with localcontext(rounding=ROUND_HALF_UP):
+            return f"{Decimal(number):0{len(form[1]) + decimals + bool(decimals)}.{decimals}f}"
+    return number
+
+
+def _cell_problem(cell: Any) -> str | None:
+    """Why a cell's text is not what its spreadsheet shows."""
+    if cell.data_type == "e":
+        return f"{cell.coordinate} holds the error {cell.value}"
+    if cell.value is None or isinstance(cell.value, str | bool):
+        return None
+    if (form := cell.number_format).lower() in ("general", "@") or _DIGITS.fullmatch(form):
+        return None
+    return f"{cell.coordinate} is a number or date in the format {form!r}; store it as text"
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import csv
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, product
 from typing import Any
 
@@ -20,6 +20,12 @@ def find_columns(names: Sequence[Any], wanted: tuple[str, str], where: str) -> t
         if folded.count(_fold(name)) > 1:
             raise ValueError(f"{where} has {folded.count(_fold(name))} columns named {name!r}; rename all but one.")
     return folded.index(_fold(wanted[0])), folded.index(_fold(wanted[1]))
+
+
+def is_filler(cells: Iterable[Any], header: Iterable[Any]) -> bool:
+    """Whether a row is empty, or repeats the header."""
+    texts = ["" if cell is None else str(cell).strip() for cell in cells]
+    return not any(texts) or list(map(_fold, texts)) == list(map(_fold, header))
 
 
 def missing_columns(wanted: tuple[str, str], where: str, found: str) -> ValueError:
@@ -40,7 +46,7 @@ def read_delimited(
     numbered = enumerate(chain(head[end:], lines), end + 1)
     width = max(place for place, name in enumerate(header) if name.strip()) + 1
     for number, fields, problem in _records(numbered, dialect, width):
-        if not any(field.strip() for field in fields) or list(map(_fold, fields)) == list(map(_fold, header)):
+        if is_filler(fields, header):
             continue
         if problem is None and any(field.strip() for field in fields[width:]):
             problem = f"it has {len(fields)} fields and the header {width}; is a {dialect['delimiter']!r} unquoted?"

@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from beamviz.auditing.binary import read_parquet, read_workbook
-from beamviz.auditing.delimited import find_columns, missing_columns, read_delimited
+from beamviz.auditing.delimited import HEADER_WITHIN, find_columns, is_filler, missing_columns, read_delimited
 from beamviz.auditing.textfiles import check_size, encoding_of, kind_of, read_lines
 
 Raw = tuple[int | None, Any, Any, str | None]  # line number, source, reference, problem
@@ -82,6 +82,8 @@ def _from_item(line: int | None, item: Any, columns: tuple[str, str]) -> Raw:
     if isinstance(item, Mapping):
         if places := find_columns(list(item), columns, "A row"):
             values = list(item.values())
+            if all(isinstance(values[place], Mapping) for place in places):
+                return line, "", "", "it holds whole columns; save the table with orient='records'"
             return line, values[places[0]], values[places[1]], None
         return line, "", "", f"it has {list(item)}, not {columns[0]!r} and {columns[1]!r}"
     if isinstance(item, list | tuple) and len(item) == 2:
@@ -108,12 +110,25 @@ def _from_json_array(lines: Iterator[str], columns: tuple[str, str], path: Path)
         text.write(line)
         check_size(path, text.tell())
     try:
-        rows = [_from_item(None, item, columns) for item in json.loads(text.getvalue()) if item]
+        rows = [_from_item(None, item, columns) for item in _items(json.loads(text.getvalue()), columns, path)]
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not one JSON array: {error}.") from error
     if rows and all(row[3] for row in rows):
         raise missing_columns(columns, str(path), f"in its first item, {rows[0][3]}")
     return iter(rows)
+
+
+def _items(items: list[Any], columns: tuple[str, str], path: Path) -> Iterator[Any]:
+    """Those that are not empty. Arrays that follow a header become objects."""
+    header: list[Any] = []
+    for place, item in enumerate(items[:HEADER_WITHIN]):
+        if isinstance(item, list) and find_columns(item, columns, str(path)):
+            header, items = list(map(str, item)), items[place + 1 :]
+            break
+    for item in filter(None, items):
+        cells = item.values() if isinstance(item, dict) else item if isinstance(item, list) else [item]
+        if not is_filler(cells, header):
+            yield dict(zip_longest(header, item)) if header and isinstance(item, list) else item
 
 
 def _from_json_lines(lines: Iterator[str], columns: tuple[str, str], path: Path) -> Iterator[Raw]:
