@@ -45,6 +45,7 @@ def spoiler(rng, winner):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["gpt2", "t5"])
 def test_a_spoiled_search_never_blames_the_model_and_every_fix_works(kind):

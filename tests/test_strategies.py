@@ -129,6 +129,7 @@ def inclusion(probabilities, count):
     return chances
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "temperature"), [(2, 1.0), (3, 2.0)])
 def test_stochastic_inclusion_frequencies(width, temperature):
     function, runs = tiny.random_table(5, vocab=3, sharpness=1.0), 1200

@@ -54,6 +54,7 @@ def spied_answer(model, prompt, wanted, settings):
     return answer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fast", [False, None])
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "sliding_mistral", "t5", "bart"])
 def test_agrees_with_spying_on_generate(kind, fast):
