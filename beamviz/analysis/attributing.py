@@ -41,6 +41,9 @@ def attribute(engine: Engine, text: Any, instead_of: Any, progress: bool) -> Att
     engine.complete()
     texts = [_read(engine, each) for each in (text, instead_of) if each is not None]
     words, rebuild = _words(engine)
+    marks = turn_marks(session.subject.tokenizer)
+    if marks is not None and not record.prompt.messages and marks.are_in(record.prompt.text):
+        words = _spare_template(words)
     if not any(word.free for word in words):
         raise ValueError("The prompt has no words to leave out.")
     settings = {"num_beams": 1, "do_sample": False, "max_new_tokens": max(len(tokens) for _, tokens in texts)}
@@ -124,11 +127,8 @@ def _sentences(words: list[_Word]) -> Iterator[range]:
 def _words(engine: Engine) -> tuple[list[_Word], Callable[[list[_Word]], Any]]:
     """The prompt in pieces, and what makes a prompt of some of them."""
     prompt, vocabulary = engine.record.prompt, engine.record.vocabulary
-    marks = turn_marks(engine.stepper.session.subject.tokenizer)
-    is_templated = not prompt.messages and marks is not None and marks.are_in(prompt.text)
     if prompt.kind == "ids":
-        words = _token_words(engine)
-        return _spare_template(words) if is_templated else words, lambda kept: [n for word in kept for n in word.ids]
+        return _token_words(engine), lambda kept: [token for word in kept for token in word.ids]
     messages = prompt.messages or [{"content": prompt.text}]
     if not all(isinstance(message["content"], str) for message in messages):
         raise ValueError("attribute needs messages whose content is a plain text.")
@@ -145,7 +145,7 @@ def _words(engine: Engine) -> tuple[list[_Word], Callable[[list[_Word]], Any]]:
             else texts[0]
         )
 
-    return _spare_template(words) if is_templated else words, rebuild
+    return words, rebuild
 
 
 def _text_words(text: str, message: int, special: list[str]) -> Iterator[_Word]:

@@ -40,15 +40,15 @@ def compare(a: Engine, b: Engine) -> Parting:
     """Finish both searches and compare them."""
     engines = [a.complete(), b.complete()]
     first, second = (engine.record.results(len(engine.record.steps)) for engine in engines)
-    same_weights = _same_weights(a, b)
     is_same_name = a.record.execution.model == b.record.execution.model
+    same_weights = is_same_name and _same_weights(a, b)
     labels = _labels(a, b, is_same_name and same_weights is False)
     lines = [
         f"{side} ({label}) returns {_outcome(found)}."
         for side, label, found in zip(_SIDES, labels, (first, second), strict=True)
     ]
     is_same_call = a.record.root == b.record.root and a.record.steering == b.record.steering
-    only_rounding = is_same_call and is_same_name and not _other_settings(a.record, b.record) and same_weights
+    only_rounding = is_same_call and not _other_settings(a.record, b.record) and same_weights
     flip, rounding, flip_words = first_flip(a, b, only_rounding)
     if not share_tokens(a.record, b.record):
         sentence = " ".join(filter(None, [*lines, flip_words]))
@@ -132,12 +132,7 @@ def _outcome(results: list[Hypothesis]) -> str:
 
 
 def _course(engine: Engine, tokens: tuple[int, ...]) -> Course:
-    record = engine.record
-    known = course(record, tokens)
-    if known.outcome in ("finished", "evicted"):
-        keys = enumerate(record.tree.spell(record.root, tokens), 1)
-        if reached := next((depth - 1 for depth, key in keys if record.entry(key, depth) is None), None):
-            return Course("cut_off", reached)
+    known = course(engine.record, tokens)
     if known.outcome != "pruned" or known.step is None or known.rank is not None or not engine.has_model:
         return known
     if max(tokens) >= Scorer(engine).vocab_size:

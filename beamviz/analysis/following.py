@@ -13,7 +13,7 @@ from beamviz.search.scorer import Scorer
 
 @dataclass(frozen=True)
 class Course:
-    """What became of a text. `step` is where it fell or, if it was evicted, where that happened."""
+    """What became of a text. `step` is where it fell, was cut off or was evicted."""
 
     outcome: str | None
     step: int | None = None
@@ -46,6 +46,8 @@ def course(record: Record, tokens: Sequence[int]) -> Course:
             margin = None if step.cut is None else step.cut - float(entry["score"])
             return Course(Fate(entry["fate"]).name.lower(), depth, int(entry["rank"]), margin)
         if entry["fate"] != Fate.KEPT:
+            if depth < len(tokens):
+                return Course("cut_off", depth)
             if key in record.frontier(len(record.steps)).finished["key"]:
                 return Course("finished")
             return Course("evicted", next((later.number for later in record.steps if key in later.evicted), depth))

@@ -151,7 +151,7 @@ def _from_json_lines(lines: Iterator[str], columns: tuple[str, str], path: Path)
 def _from_parallel(sources: Path, references: Path, encoding: str | None) -> Iterator[Raw]:
     pairs = zip_longest(*(read_lines(path, encoding, keep_returns=True) for path in (sources, references)))
     for number, (source, reference) in enumerate(pairs, 1):
-        if not (source or "").strip() and not (reference or "").strip():
+        if is_filler((source, reference), header=()):
             continue
         if source is None or reference is None:
             short, long = (sources, references) if source is None else (references, sources)
