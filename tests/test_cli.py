@@ -10,7 +10,7 @@ import pytest
 
 from beamviz import cli
 from beamviz.render.chart import CHART_TITLE
-from beamviz.render.text import text_tree
+from beamviz.render.terminal import text_tree
 from tests.support import stand_in, tiny
 
 

@@ -6,7 +6,8 @@ from difflib import SequenceMatcher
 from beamviz.analysis.alignment import shared_length
 from beamviz.experiments import Change, Edit
 from beamviz.record.description import Difference
-from beamviz.record.vocabulary import Vocabulary, quote
+from beamviz.record.vocabulary import Vocabulary
+from beamviz.text.words import quote
 
 #: For each part in which a call can differ, the kind of its finding.
 _KINDS = {"tensor": "weights", "generation_config": "setting"}

@@ -6,8 +6,9 @@ from typing import Any
 from beamviz.processors.choices import Choices, choices_of
 from beamviz.record.explanation import Explanation
 from beamviz.record.idle_settings import without_effect
-from beamviz.record.settings import CODE, MAX_BEAMS, OWN, Settings, describe_code
+from beamviz.record.settings import CODE, MAX_BEAMS, OWN, Settings
 from beamviz.search import Branch
+from beamviz.text.code import describe_code
 
 #: Keywords of `generate`, to be laid over those of a search.
 Keywords = dict[str, Any]

@@ -11,8 +11,8 @@ from beamviz.experiments import Change
 from beamviz.record.description import merged
 from beamviz.record.finding import Finding, Findings
 from beamviz.render.sentences.causes import cause_sentence, causes_summary
-from beamviz.render.sentences.report import listed_rows
 from beamviz.search import Branch, run
+from beamviz.text.words import listed_rows
 
 
 def causes_between(good: Search, bad: Search) -> Findings:

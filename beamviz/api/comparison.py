@@ -16,18 +16,19 @@ from beamviz.api.causes import causes_between
 from beamviz.api.runs import Runs
 from beamviz.api.runs_comparison import RunsComparison, compare_runs
 from beamviz.api.search import NoticeWarning, Path, Search
-from beamviz.record.answer import Answer, literal, plain
+from beamviz.record.answer import Answer, plain
 from beamviz.record.answers import ComparisonSummary, Odds, Rescoring, bars
 from beamviz.record.atomic import replacing
 from beamviz.record.finding import Finding, Findings
-from beamviz.record.percentages import share
 from beamviz.record.settings import SAMPLER_OFF
-from beamviz.record.vocabulary import quote, visible
 from beamviz.render import image, page, plot
 from beamviz.render.scene import Rival, View
 from beamviz.render.sentences.compare import ComparisonWording, missing_kl, text_comparison
 from beamviz.render.sentences.served import difference_sentence, side_by_side, summary
 from beamviz.search import Branch, Overrides, run, start_rerun
+from beamviz.text.html import literal
+from beamviz.text.numbers import share
+from beamviz.text.words import quote, visible
 
 if TYPE_CHECKING:
     import pandas as pd

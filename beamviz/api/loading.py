@@ -14,9 +14,9 @@ from beamviz.backends.server.server import Server
 from beamviz.record import archive
 from beamviz.record.container import typed, unpack
 from beamviz.record.runs_archive import SavedRun, read_runs
-from beamviz.record.settings import Unsaved
 from beamviz.render.runs_table import Line
 from beamviz.search import resume
+from beamviz.text.code import Unsaved
 
 
 def load(path: Path, model: Any = None, tokenizer: Any = None, device: Device = None, **code: Any) -> Any:

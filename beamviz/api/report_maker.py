@@ -21,21 +21,15 @@ from beamviz.api.search import Search
 from beamviz.backends.protocol import ModelChanged
 from beamviz.backends.server.connection import LimitReached, RequestCount, ServerError
 from beamviz.record.finding import Findings
-from beamviz.record.phrases import count
 from beamviz.record.report import ReportCause, ReportRow
 from beamviz.render.answers import other_notices
 from beamviz.render.runs_table import Line
 from beamviz.render.sentences.diagnosis import finding_sentence, symptom_sentence, what_remains
-from beamviz.render.sentences.report import (
-    complete_fix_sentence,
-    dismissed_cause,
-    listed_rows,
-    more_requests,
-    report_cause,
-)
+from beamviz.render.sentences.report import complete_fix_sentence, dismissed_cause, more_requests, report_cause
 from beamviz.search import run
 from beamviz.search.progress import progress_bar
 from beamviz.search.reruns import describe_failure
+from beamviz.text.words import count, listed_rows
 
 _MODEL_CHANGED = "The model has changed since the call."
 _NOT_SAMPLED = "Experiments stop after a sample of rows in which a cause is found."

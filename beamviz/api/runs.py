@@ -17,8 +17,8 @@ from beamviz.record.atomic import replacing
 from beamviz.record.runs_archive import SavedRun, runs_to_bytes
 from beamviz.render import runs_table
 from beamviz.render.runs_table import Line
-from beamviz.render.sentences.report import listed_rows
 from beamviz.search.reruns import describe_failure
+from beamviz.text.words import listed_rows
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -17,11 +17,9 @@ from beamviz.api.runs import Runs
 from beamviz.backends.server.connection import ServerError
 from beamviz.record.answer import Answer
 from beamviz.record.finding import Findings
-from beamviz.record.phrases import count
-from beamviz.record.vocabulary import quote
 from beamviz.render.runs_table import Line
 from beamviz.render.sentences.compare import divergence_words, missing_kl, rate_change_words
-from beamviz.render.sentences.report import listed_rows
+from beamviz.text.words import count, listed_rows, quote
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -34,10 +34,10 @@ from beamviz.capturing.openai_requests import (
 )
 from beamviz.record.archive import encode_value
 from beamviz.record.record import CapturedOutput, Prompt
-from beamviz.record.vocabulary import quote
 from beamviz.render.runs_table import Line
 from beamviz.search import Branch
 from beamviz.search.randomness import NO_STATE
+from beamviz.text.words import quote
 
 #: Where a reply has no tokens, pieces of about their length stand in: up to four letters, or one CJK character.
 _PIECE = re.compile(r"\s*[^\W\u2e80-\ud7ff]{1,4}|\s*\S|\s+")

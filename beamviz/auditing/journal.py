@@ -15,9 +15,8 @@ from typing import Any
 import filelock
 
 from beamviz.record.atomic import check_target
-from beamviz.record.paths import without_folder
-from beamviz.record.phrases import as_keywords
-from beamviz.record.settings import Unsaved
+from beamviz.text.code import Unsaved, as_keywords
+from beamviz.text.words import without_folder
 
 _FORMAT = {"format": "beamviz-audit", "version": 4}
 _READABLE_VERSIONS = (1, 2, 3, 4)

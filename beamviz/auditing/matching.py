@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 from beamviz.analysis.expected import as_bool, read_expected
-from beamviz.record.settings import describe_code
+from beamviz.text.code import describe_code
 
 MatchArgument = str | re.Pattern[str] | Callable[[str, str], Any]
 

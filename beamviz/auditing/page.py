@@ -8,10 +8,9 @@ from beamviz.auditing.job import Job
 from beamviz.auditing.outputs import shown_outputs
 from beamviz.auditing.remedies import CauseTally
 from beamviz.auditing.summary import counted_cause
-from beamviz.record.phrases import count
 from beamviz.record.record import Record
 from beamviz.record.report import ReportCause, ReportRow
-from beamviz.render.sentences.report import listed_rows
+from beamviz.text.words import count, listed_rows
 
 
 def report_rows(

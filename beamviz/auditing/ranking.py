@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from beamviz.auditing.journal import all_results
-from beamviz.record.phrases import count
+from beamviz.text.words import count
 
 #: What a row adds to each metric if its one reference has a certain rank.
 GAINS: dict[str, Callable[[int], float]] = {"hit": lambda rank: 1.0, "ndcg": lambda rank: 1 / math.log2(rank + 1)}

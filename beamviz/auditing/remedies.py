@@ -13,8 +13,8 @@ from beamviz.auditing.outputs import returned_texts
 from beamviz.experiments import Call, Change, Experiment, Goal, minimize
 from beamviz.record.archive import encode_value
 from beamviz.record.explanation import Explanation
-from beamviz.record.phrases import count
 from beamviz.search import Branch
+from beamviz.text.words import count
 
 _PROBLEMS = {
     "num_beams": "the search loses a reference that scores better",

@@ -20,10 +20,12 @@ from beamviz.auditing.ranking import summarise_ranking
 from beamviz.auditing.spreadsheet import write_csv
 from beamviz.auditing.summary import as_text, summarise
 from beamviz.auditing.sweep import compare_settings, sweep_text
-from beamviz.record.answer import Answer, literal
+from beamviz.record.answer import Answer
 from beamviz.record.atomic import replacing
-from beamviz.record.phrases import as_keywords, count
 from beamviz.render.report import as_page
+from beamviz.text.code import as_keywords
+from beamviz.text.html import literal
+from beamviz.text.words import count
 
 if TYPE_CHECKING:
     from beamviz.widget import Explorer

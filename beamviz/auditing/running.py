@@ -28,8 +28,8 @@ from beamviz.auditing.sweep import metric_text, read_grid
 from beamviz.backends.hf.inputs.chat import Tools, read_template_keywords
 from beamviz.backends.hf.loading import LOAD_OPTIONS
 from beamviz.backends.loading import check_setting_names, load_backend
-from beamviz.record.phrases import count
 from beamviz.record.settings import Settings, check_values
+from beamviz.text.words import count
 
 #: How many rows are searched together. A row is always in the same batch, so its scores are rounded the same way in
 #: every run.

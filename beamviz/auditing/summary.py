@@ -12,7 +12,7 @@ from beamviz.auditing.ranking import ranking_rows, ranking_sentences
 from beamviz.auditing.remedies import CauseTally
 from beamviz.backends.user_call import is_chat
 from beamviz.record.explanation import VERDICTS
-from beamviz.record.phrases import count
+from beamviz.text.words import count
 
 ALL_VERDICTS = (*VERDICTS, "error")
 _ALWAYS_SHOWN = ("found", "search_error", "model_error")

@@ -15,8 +15,8 @@ from beamviz.auditing.metrics import Metric
 from beamviz.auditing.outputs import output_texts
 from beamviz.auditing.ranking import has_ranks
 from beamviz.backends.hf.resolve import check_names
-from beamviz.record.phrases import count
 from beamviz.record.settings import check_values
+from beamviz.text.words import count
 
 MAX_POINTS = 256
 _RESAMPLES = 1000

@@ -21,9 +21,10 @@ from beamviz.capturing.scores import ScoreLog
 from beamviz.capturing.stacks import location_in_users_code
 from beamviz.processors.stateful.copying import CodeCopy
 from beamviz.processors.stateful.inspection import changed_variables, state_of
-from beamviz.record.paths import without_folders
 from beamviz.record.record import CallScores
-from beamviz.record.settings import CODE, describe_code
+from beamviz.record.settings import CODE
+from beamviz.text.code import describe_code
+from beamviz.text.words import without_folders
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin

@@ -7,8 +7,8 @@ from typing import Any
 
 from beamviz.backends.server.completion import Completion, read_choices
 from beamviz.backends.user_call import PromptInput, is_chat
-from beamviz.record.paths import without_folder
 from beamviz.record.settings import MAX_STEPS, SAMPLER_OFF, Setting
+from beamviz.text.words import without_folder
 
 #: The limit of a search whose request had none.
 _NO_LIMIT = 1024

@@ -17,7 +17,7 @@ from beamviz.cli.checking import check
 from beamviz.cli.exporting import export
 from beamviz.cli.jupyter import lab
 from beamviz.cli.searching import attribute, compare, diagnose, odds, run, why_not
-from beamviz.record.vocabulary import visible
+from beamviz.text.words import visible
 
 app = typer.Typer(
     help=(

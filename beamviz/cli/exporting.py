@@ -9,7 +9,7 @@ import typer
 
 from beamviz.cli.options import Json, check_targets
 from beamviz.cli.printing import print_search
-from beamviz.record.vocabulary import visible
+from beamviz.text.words import visible
 
 if TYPE_CHECKING:
     from beamviz.api import Search

@@ -3,7 +3,7 @@
 import json
 from typing import TYPE_CHECKING
 
-from beamviz.record.vocabulary import visible
+from beamviz.text.words import visible
 
 if TYPE_CHECKING:
     from beamviz.api import Search
@@ -18,7 +18,7 @@ def print_answer(answer: object, data: object) -> None:
 
 def print_search(search: "Search", as_json: bool) -> None:
     """Print a search's tree and results as text, or its results and how it ran as JSON."""
-    from beamviz.render.text import text_tree
+    from beamviz.render.terminal import text_tree
 
     num_beams = search.settings.num_beams
     if not as_json:

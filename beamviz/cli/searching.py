@@ -23,7 +23,7 @@ from beamviz.cli.options import (
     settings_for,
 )
 from beamviz.cli.printing import print_answer, print_search
-from beamviz.record.vocabulary import visible
+from beamviz.text.words import visible
 
 if TYPE_CHECKING:
     from beamviz.api import Search

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from beamviz.record.description import Difference
-from beamviz.record.phrases import as_keywords
 from beamviz.record.record import Record
 from beamviz.record.settings import Settings
+from beamviz.text.code import as_keywords
 
 
 class Edit(NamedTuple):

@@ -13,7 +13,8 @@ from transformers import LogitsProcessor
 from beamviz.processors.item_tree import ItemTree
 from beamviz.processors.stateful.inspection import calling_list
 from beamviz.record.settings import Settings
-from beamviz.record.vocabulary import Vocabulary, WordList, quote
+from beamviz.record.vocabulary import Vocabulary, WordList
+from beamviz.text.words import quote
 
 _ITEMS_AT_ONCE = 10_000  # a tokenizer's output takes about a kilobyte for each
 _MOST_COMPARED = 2000  # items whose text is compared with one that is no choice

@@ -3,11 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from html import escape
 from typing import Any, ClassVar
 
-from beamviz.record.settings import describe_code
-from beamviz.record.vocabulary import visible
+from beamviz.text.code import describe_code
+from beamviz.text.html import literal
+from beamviz.text.words import visible
 
 
 class Answer:
@@ -25,11 +25,6 @@ class Answer:
 
     def _repr_html_(self) -> str:
         return self.html()
-
-
-def literal(text: str) -> str:
-    """Escape a user's or a model's text for HTML, and keep MathJax from reading it as a formula."""
-    return f'<span class="tex2jax_ignore mathjax_ignore" style="white-space: pre-wrap">{escape(text)}</span>'
 
 
 def plain(value: Any) -> Any:

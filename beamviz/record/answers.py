@@ -2,35 +2,21 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from html import escape
 from typing import Any
 
 import numpy as np
 
-from beamviz.record.answer import Answer, literal
+from beamviz.record.answer import Answer
 from beamviz.record.container import typed
 from beamviz.record.finding import Findings
-from beamviz.record.percentages import probability, share
-from beamviz.record.vocabulary import quote, visible
+from beamviz.text.html import literal, tinted
+from beamviz.text.numbers import probability, share
+from beamviz.text.words import quote, visible
 
 _LOOSE_BOUNDS = 0.2  # bounds that are further apart than this say little
 #: An attribution's sentences name at most this many effects, and none that is smaller than `_SMALLEST_EFFECT`.
 _LARGEST_EFFECTS = 3
 _SMALLEST_EFFECT = 0.05
-
-
-def tinted(text: str, strength: float | None, tip: str) -> str:
-    """Write text as HTML on a coloured background, with the tooltip `tip`.
-
-    The colour is orange for a `strength` from 0 to 1, and blue for one from 0 to -1. With None there is no colour.
-    """
-    # The dot keeps `visible` from marking the spaces at the start of a line, and is then removed.
-    shown = literal("\n".join(visible("." + line)[1:] for line in text.split("\n")))
-    if strength is None:
-        return shown
-    rgb = "222,96,12" if strength > 0 else "52,125,230"
-    colour = f"{rgb},{0.6 * min(1, abs(strength)):.2f}"
-    return f'<span title="{escape(tip)}" style="background: rgba({colour}); border-radius: 2px">{shown}</span>'
 
 
 def bars(rows: str) -> str:

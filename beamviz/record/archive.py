@@ -20,10 +20,11 @@ from beamviz.record.entries import ENTRY, TOP_LOGPROB, End, Fate, Frontier, is_r
 from beamviz.record.explanation import Explanation
 from beamviz.record.migration import from_version_1, from_version_2, from_version_3, levels
 from beamviz.record.record import CapturedOutput, Execution, Prompt, Record, Steering, TreeShape
-from beamviz.record.settings import Setting, Settings, Unsaved, check_values, describe_code, is_plain
+from beamviz.record.settings import Setting, Settings, check_values
 from beamviz.record.step import Step
 from beamviz.record.vocabulary import Vocabulary, WordList
 from beamviz.store.tree import PrefixTree
+from beamviz.text.code import Unsaved, describe_code, is_plain
 
 #: The structured arrays of a step, by their names in the file. "outlook" holds the top log-probabilities.
 _TABLES = {"entries": ENTRY, "rows": ENTRY, "pool": ENTRY, "outlook": TOP_LOGPROB}

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 
 from wcwidth import iter_graphemes
 
-from beamviz.record.vocabulary import PART_MARK, Vocabulary, with_base
+from beamviz.record.vocabulary import Vocabulary
+from beamviz.text.words import PART_MARK, with_base
 
 _UNFINISHED = re.compile(rb"([\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2})\Z")
 _UNDECODED = re.compile("[\udc80-\udcff]+")

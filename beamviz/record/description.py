@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from beamviz.record.answer import Answer, literal
-from beamviz.record.settings import brief
+from beamviz.record.answer import Answer
+from beamviz.text.code import brief
+from beamviz.text.html import literal
 
 #: Entries by their names. The name of a nested one has dots, as in ``rope_parameters.rope_theta``.
 Entries = dict[str, Any]

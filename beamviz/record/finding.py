@@ -6,10 +6,11 @@ from functools import cached_property
 from html import escape
 from typing import Any
 
-from beamviz.record.answer import Answer, literal, plain
+from beamviz.record.answer import Answer, plain
 from beamviz.record.container import typed
 from beamviz.record.description import Difference, as_table
 from beamviz.record.explanation import Fix
+from beamviz.text.html import literal
 
 
 @dataclass(unsafe_hash=True, repr=False)

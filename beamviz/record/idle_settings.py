@@ -1,6 +1,7 @@
 """Find the settings that a user gave and that change nothing in a search."""
 
-from beamviz.record.settings import WARPERS, Settings, brief
+from beamviz.record.settings import WARPERS, Settings
+from beamviz.text.code import brief
 
 #: Values that ask for nothing, so that a user who passes one needs no notice.
 _NEUTRAL = {

@@ -1,15 +1,14 @@
 """Phrases that many sentences share: counts, tokens and rules."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from beamviz.record.percentages import bounded_probability
 from beamviz.record.record import Record
-from beamviz.record.settings import Settings, Unsaved, brief, describe_code, grammar_library, is_plain
-from beamviz.record.vocabulary import quote
+from beamviz.record.settings import Settings, grammar_library
+from beamviz.text.code import brief
+from beamviz.text.numbers import bounded_probability
+from beamviz.text.words import quote
 
 ORIGINS = {
     "caller": "which you set",
@@ -24,19 +23,6 @@ ORIGINS = {
 PADDED_ON_THE_RIGHT = "The prompt is padded on the right, so the model continues the padding. Pad on the left."
 
 
-def count(number: int, noun: str) -> str:
-    """Write a number and a noun, in the plural if needed, such as ``3 beams``."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def percent(log_prob: float) -> str:
-    """Write a log-probability as a percentage of at most four characters."""
-    percentage = 100 * math.exp(min(log_prob, 0.0))
-    if 0 < percentage < 0.095:
-        return "<.1%"
-    return f"{percentage:.1f}%" if percentage < 9.95 else f"{percentage:.0f}%"
-
-
 def token_words(record: Record, tokens: Sequence[int]) -> str:
     """Quote the last of `tokens`. The earlier ones are needed if it completes a character that they began."""
     return f"“{record.vocabulary.label(tokens[-1], record.prompt.start + tuple(tokens[:-1]))}”"
@@ -49,28 +35,6 @@ def unlisted_words(record: Record, tokens: Sequence[int], bound: float) -> str:
         f"The server does not list {token_words(record, tokens)} at step {len(tokens)}. Its probability is {chance}, "
         "and the figures that include it are upper bounds."
     )
-
-
-def as_keywords(settings: Mapping[str, Any]) -> str:
-    """Settings as they would be typed in a call, however long that is."""
-    return ", ".join(f"{name}={_as_code(value)}" for name, value in settings.items())
-
-
-def _as_code(value: Any) -> str:
-    """Write a value as Python. A function goes by its name, and any other object by that of its class."""
-    if isinstance(value, list):
-        return f"[{', '.join(map(_as_code, value))}]"
-    if isinstance(value, tuple):
-        return f"({', '.join(map(_as_code, value))}{',' if len(value) == 1 else ''})"
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_as_code(key)}: {_as_code(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, float) and not math.isfinite(value):
-        return f'float("{value}")'
-    if is_plain(value):
-        return repr(value)
-    if isinstance(value, Unsaved):
-        return f"<{describe_code(value)}>"
-    return describe_code(value) if hasattr(value, "__name__") else f"{describe_code(value)}(...)"
 
 
 def setting_words(record: Record, name: str) -> str:

@@ -3,10 +3,9 @@
 import numpy as np
 
 from beamviz.record.entries import RULED_OUT
-from beamviz.record.phrases import count
 from beamviz.record.record import Record
 from beamviz.record.step import Hypothesis
-from beamviz.record.vocabulary import quote
+from beamviz.text.words import count, quote
 
 #: A rule that adds less than this to a score is meant to rule its token out.
 MASKED = -1000.0

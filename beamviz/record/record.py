@@ -15,12 +15,12 @@ from beamviz.record.container import digest
 from beamviz.record.description import ModelDescription
 from beamviz.record.entries import BEST_FATES, ENTRY, NO_RULE, End, Frontier, best_first, distinct, is_real, no_entries
 from beamviz.record.explanation import Explanation
-from beamviz.record.paths import without_folder
 from beamviz.record.settings import Settings
 from beamviz.record.step import Hypothesis, NextToken, Step
 from beamviz.record.vocabulary import Vocabulary
 from beamviz.store.keys import path_keys
 from beamviz.store.tree import PrefixTree
+from beamviz.text.words import without_folder
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from beamviz.text.code import Unsaved, brief, describe_code
+
 MAX_BEAMS = 1024
 MAX_SAMPLES = 4096
 MAX_STEPS = 16_384
@@ -83,16 +85,6 @@ class Setting:
     def is_default(self) -> bool:
         """Whether nobody chose the value: neither the user, nor a pipeline, nor the model's config."""
         return self.origin in ("default", "beamviz")
-
-
-@dataclass(frozen=True)
-class Unsaved:
-    """Stands for a setting that holds code, which a file does not keep."""
-
-    description: str
-
-    def __repr__(self) -> str:
-        return f"<{self.description}>"
 
 
 Value = TypeVar("Value")
@@ -250,15 +242,6 @@ class Settings(Mapping[str, Setting]):
         return "\n".join(f"{name} = {brief(setting.value)}  ({setting.origin})" for name, setting in self.items())
 
 
-def describe_code(value: object) -> str:
-    """The class or function names in a setting that holds code."""
-    if isinstance(value, Unsaved):
-        return value.description
-    if isinstance(value, list | tuple):
-        return ", ".join(map(describe_code, value))
-    return getattr(value, "__name__", type(value).__name__)
-
-
 def is_grammar(code: object) -> bool:
     """Whether a logits processor, a list of them or a `prefix_allowed_tokens_fn` enforces a grammar or a schema."""
     return grammar_library(code) is not None
@@ -313,21 +296,6 @@ def _referents(part: object) -> list[object]:
 @functools.lru_cache(256)
 def _global_names(code: types.CodeType) -> tuple[str, ...]:
     return tuple(each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
-
-
-def is_plain(value: object) -> bool:
-    """Whether a value holds only numbers, strings, None and containers of those, and so no code."""
-    if isinstance(value, dict):
-        return is_plain(list(value.items()))
-    if isinstance(value, list | tuple):
-        return all(map(is_plain, value))
-    return value is None or isinstance(value, bool | int | float | str)
-
-
-def brief(value: object) -> str:
-    """Write a value in at most 60 characters. Code is shown by name, since its address differs between runs."""
-    text = repr(value) if is_plain(value) else f"<{describe_code(value)}>"
-    return text if len(text) <= 60 else text[:59] + "…"
 
 
 #: A test that a value must pass, and what the error message says that the value must be.

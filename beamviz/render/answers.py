@@ -1,12 +1,13 @@
 """Lists the answers that a record holds, so that a page, a picture or a reopened file can show all of them."""
 
-from beamviz.record.answer import Answer, literal
+from beamviz.record.answer import Answer
 from beamviz.record.answers import Odds
 from beamviz.record.explanation import Explanation
 from beamviz.record.finding import Finding, Findings
 from beamviz.record.phrases import PADDED_ON_THE_RIGHT
 from beamviz.record.record import Record
-from beamviz.record.vocabulary import visible
+from beamviz.text.html import literal
+from beamviz.text.words import visible
 
 
 def every_answer(record: Record) -> list[Answer]:

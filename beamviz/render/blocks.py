@@ -4,15 +4,14 @@ import math
 from dataclasses import dataclass, field
 
 from beamviz.record.entries import End
-from beamviz.record.percentages import probability
-from beamviz.record.phrases import count
-from beamviz.record.vocabulary import clip, quote
 from beamviz.render import style
 from beamviz.render.layers import Layer, LineLayer, TextLayer, box
 from beamviz.render.node_index import IndexedCandidate
 from beamviz.render.scene import Overview, View, text_px
 from beamviz.render.style import NodeStyle
 from beamviz.render.visible_nodes import VisibleNodes
+from beamviz.text.numbers import probability
+from beamviz.text.words import clip, count, quote
 
 _LINE_PX = 16  # a lower block has no room for its label
 _THINNEST_PX = 4  # of a block that must be seen, such as one of the wanted text

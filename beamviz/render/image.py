@@ -9,16 +9,15 @@ from dataclasses import replace
 
 from beamviz.record.answers import ComparisonSummary
 from beamviz.record.explanation import Explanation
-from beamviz.record.phrases import count
 from beamviz.record.record import Record
-from beamviz.record.settings import brief
-from beamviz.record.vocabulary import quote, visible
 from beamviz.render.answers import answer_lines, every_answer
 from beamviz.render.layout import layout
 from beamviz.render.prose import writes_one_text
 from beamviz.render.scene import View
 from beamviz.render.sentences.steps import steering_words
 from beamviz.render.svg import scene_svg
+from beamviz.text.code import brief
+from beamviz.text.words import count, quote, visible
 
 SUFFIXES = (".svg", ".pdf", ".png")
 _ROWS = 45

@@ -4,9 +4,7 @@ import bisect
 from dataclasses import replace
 
 from beamviz.record.entries import SURVIVING, Fate
-from beamviz.record.percentages import probability
 from beamviz.record.record import Record
-from beamviz.record.vocabulary import clip
 from beamviz.render import style
 from beamviz.render.blocks import blocks
 from beamviz.render.characters import join_characters
@@ -18,6 +16,8 @@ from beamviz.render.prose import writes_one_text
 from beamviz.render.scene import Chart, Node, Overview, Rival, Scene, ScoreLine, View
 from beamviz.render.style import NodeStyle
 from beamviz.render.visible_nodes import VisibleNodes, ranked_keys
+from beamviz.text.numbers import probability
+from beamviz.text.words import clip
 
 _COMPARED = 8  # how many results of each search a comparison draws
 _WIDE, _SHALLOW = 40, 8  # a search with at least so many texts, of at most so many tokens, is drawn as blocks

@@ -6,15 +6,15 @@ from html import escape
 
 from beamviz.record.characters import Group, character_start, group_tokens
 from beamviz.record.entries import End, final_score
-from beamviz.record.percentages import probability, written_scores
 from beamviz.record.record import Record
-from beamviz.record.settings import brief
-from beamviz.record.vocabulary import visible
 from beamviz.render.node_index import IndexedCandidate, node_index_of
 from beamviz.render.sentences.steps import END_WORDS, LEAST_READABLE, arithmetic, steering_words
 from beamviz.render.style import group_name
-from beamviz.render.text import shared_start, visible_mid_text
+from beamviz.render.terminal import shared_start
 from beamviz.render.visible_nodes import ranked_keys
+from beamviz.text.code import brief
+from beamviz.text.numbers import probability, written_scores
+from beamviz.text.words import visible, visible_mid_text
 
 _MOST = 512  # results that are listed
 _LONG = 14  # a shared prefix of this many tokens is replaced by "…"

@@ -5,8 +5,6 @@ All geometry is decided here. The Plotly figure, the SVG and the browser only dr
 
 import math
 
-from beamviz.record.phrases import percent
-from beamviz.record.vocabulary import PART_MARK
 from beamviz.render import style
 from beamviz.render.grid import NOTE_GAP_PX
 from beamviz.render.layers import Layer, LineLayer, Mark, TextLayer, box
@@ -14,6 +12,8 @@ from beamviz.render.node_index import END_MARK, INNER_MARK, JOIN_MARK, SPACE_MAR
 from beamviz.render.scene import NO_STEP, Node, Scene, text_px
 from beamviz.render.style import NodeStyle
 from beamviz.render.visible_nodes import TURNING_MARK
+from beamviz.text.numbers import percent
+from beamviz.text.words import PART_MARK
 
 _HEAVY = (0.5, 0.15)  # an edge is drawn wider if at least one of these fractions of all samples takes it
 

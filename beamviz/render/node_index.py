@@ -15,7 +15,8 @@ from wcwidth import wcwidth
 from beamviz.record.characters import Group, group_tokens, readable, stands_alone, unfinished_bytes
 from beamviz.record.entries import BEST_FATES, SURVIVING, End, Fate
 from beamviz.record.record import Record
-from beamviz.record.vocabulary import Vocabulary, clip, decode_bytes, visible
+from beamviz.record.vocabulary import Vocabulary
+from beamviz.text.words import clip, decode_bytes, visible
 
 END_MARK, JOIN_MARK, SPACE_MARK, INNER_MARK = "■", "…", "␣", "•"
 _LONGEST_LABEL = 24  # monospace cells, for each token

@@ -15,7 +15,6 @@ from plotly.offline import get_plotlyjs
 
 from beamviz.record.finding import Findings
 from beamviz.record.record import Record
-from beamviz.record.vocabulary import visible
 from beamviz.render.answers import all_findings, answer_html, every_answer, other_notices
 from beamviz.render.hover import tooltips
 from beamviz.render.layout import layout
@@ -28,6 +27,7 @@ from beamviz.render.sentences.branches import branch_names
 from beamviz.render.sentences.steps import step_sentence
 from beamviz.render.viewer import prose_payload, read_asset, scene_payload, viewer_files
 from beamviz.render.visible_nodes import ranked_keys
+from beamviz.text.words import visible
 
 _ROWS, _OVERVIEW_ROWS = 40, 18
 _WIDTH_PX = 720  # of the view in a page on a small laptop

@@ -12,7 +12,7 @@ from beamviz.render.layers import Layer, LineLayer, TextLayer, box
 from beamviz.render.node_index import END_MARK, INNER_MARK, JOIN_MARK, IndexedCandidate
 from beamviz.render.scene import Node, Overview, text_px
 from beamviz.render.style import NodeStyle
-from beamviz.render.text import visible_mid_text
+from beamviz.text.words import visible_mid_text
 
 _FONT_PX, LINE_PX, _INDENT_PX, _MARGIN_PX = 12, 19, 16, 8
 _WIDEST_PX = 820  # longer lines are hard to read

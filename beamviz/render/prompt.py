@@ -7,14 +7,12 @@ from html import escape
 from typing import NamedTuple
 
 from beamviz.record.answers import Attribution
-from beamviz.record.percentages import probability
-from beamviz.record.phrases import count
 from beamviz.record.record import Record
-from beamviz.record.vocabulary import quote
 from beamviz.render import style
 from beamviz.render.prompt_places import attribution_parts, squeezed
 from beamviz.render.prompt_tokens import PromptPiece
-from beamviz.render.text import visible_mid_text
+from beamviz.text.numbers import probability
+from beamviz.text.words import count, quote, visible_mid_text
 
 #: The click target of the place that the view should scroll to.
 ANCHOR = "anchor"

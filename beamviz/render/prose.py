@@ -7,7 +7,7 @@ from beamviz.record.characters import readable
 from beamviz.record.record import Record
 from beamviz.render import style
 from beamviz.render.node_index import IndexedCandidate, NodeIndex, node_index_of
-from beamviz.render.text import visible_mid_text
+from beamviz.text.words import visible_mid_text
 
 _SHADES = 5
 

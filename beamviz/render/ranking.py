@@ -13,15 +13,13 @@ from typing import NamedTuple
 from beamviz.record.characters import Group, group_tokens, readable, unfinished_bytes
 from beamviz.record.entries import RULED_OUT, SURVIVING, End, Fate, final_score
 from beamviz.record.explanation import Explanation
-from beamviz.record.percentages import written_scores
-from beamviz.record.phrases import count, percent
 from beamviz.record.record import Record
 from beamviz.record.step import NextToken, Step
-from beamviz.record.vocabulary import visible
 from beamviz.render.node_index import IndexedCandidate, NodeIndex, node_index_of
 from beamviz.render.sentences.steps import CLOSE_CALL_WORDS, LEAST_READABLE
 from beamviz.render.style import group_name
-from beamviz.render.text import visible_mid_text
+from beamviz.text.numbers import percent, written_scores
+from beamviz.text.words import count, visible, visible_mid_text
 
 _LEAST_WRITTEN = math.log(1e-6)  # as a percentage, even beside likelier candidates
 _TAIL_BYTES = 72

@@ -12,14 +12,13 @@ from html import escape
 from typing import Any
 
 from beamviz.record.description import Difference, as_table
-from beamviz.record.phrases import count
 from beamviz.record.record import Record
 from beamviz.record.report import ReportCause, ReportRow
-from beamviz.record.vocabulary import visible
 from beamviz.render.listing import text_html
 from beamviz.render.page import branch_payload, fill_page, to_json
 from beamviz.render.sentences.report import COMPLETE_FIX
 from beamviz.render.viewer import read_asset
+from beamviz.text.words import count, visible
 
 #: A page has the trees of at most this many rows, those with a cause first. Its table has all the rows.
 MOST_TREES = 200

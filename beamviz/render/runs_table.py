@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from beamviz.record.vocabulary import clip, visible
 from beamviz.render.listing import text_html
+from beamviz.text.words import clip, visible
 
 NOTHING = (
     "No call was captured. It must be made inside the block, and through model.generate, a pipeline or the openai "

@@ -13,12 +13,12 @@ from beamviz.record.answers import Odds
 from beamviz.record.characters import Group, group_tokens
 from beamviz.record.entries import SURVIVING, End, Fate
 from beamviz.record.explanation import Explanation
-from beamviz.record.percentages import written_scores
 from beamviz.record.record import Record
 from beamviz.render import style
 from beamviz.render.node_index import END_MARK, IndexedCandidate, node_index_of
 from beamviz.render.scene import Node, View
 from beamviz.render.style import NodeStyle
+from beamviz.text.numbers import written_scores
 
 CLOSE_MARK, TURNING_MARK = "−", "◆"
 _MOST_PRUNED, _MOST_BANNED = 8, 3  # of one step, in the tree; the ranking beside it lists them all

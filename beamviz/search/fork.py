@@ -7,11 +7,10 @@ from typing import Any
 
 from beamviz.backends.user_call import PromptInput, is_chat
 from beamviz.record.characters import character_start
-from beamviz.record.phrases import count
 from beamviz.record.record import Steering
-from beamviz.record.settings import brief
-from beamviz.record.vocabulary import quote
 from beamviz.search.branch import Branch
+from beamviz.text.code import brief
+from beamviz.text.words import count, quote
 
 
 def read_tokens(branch: Branch, value: Any, what: str, *, start: bool) -> tuple[int, ...]:

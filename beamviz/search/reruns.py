@@ -8,10 +8,10 @@ import torch
 
 from beamviz.backends.protocol import Backend, ModelChanged
 from beamviz.backends.user_call import PromptInput
-from beamviz.record.paths import without_folders
 from beamviz.record.record import Prompt, Record
 from beamviz.record.settings import Settings
 from beamviz.search.branch import Branch
+from beamviz.text.words import without_folders
 
 
 class RerunFailed(ValueError):

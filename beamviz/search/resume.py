@@ -16,9 +16,10 @@ from beamviz.backends.protocol import Backend, Fingerprint, ModelCall, ModelChan
 from beamviz.backends.requests import TextRequest
 from beamviz.record.archive import Archive, encode_value
 from beamviz.record.record import Record
-from beamviz.record.settings import Setting, Settings, Unsaved, describe_code, is_plain
+from beamviz.record.settings import Setting, Settings
 from beamviz.search.branch import Branch, open_fork
 from beamviz.store.modes import no_gradients
+from beamviz.text.code import Unsaved, describe_code, is_plain
 
 _PROBE_LENGTH = 64
 _PROBE_WIDTH = 4

@@ -5,9 +5,9 @@ import functools
 import ipywidgets as w
 
 from beamviz.record.record import Record
-from beamviz.record.vocabulary import quote
 from beamviz.render.sentences.branches import branch_names
 from beamviz.render.sentences.steps import steering_words
+from beamviz.text.words import quote
 from beamviz.widget import panels
 from beamviz.widget.controls import Action, RunAction, ShowStatus, button, on_change, row, set_shown, styled
 from beamviz.widget.view_model import ViewModel

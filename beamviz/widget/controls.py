@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import ipywidgets as w
 
-from beamviz.record.vocabulary import quote
+from beamviz.text.words import quote
 from beamviz.widget import panels
 from beamviz.widget.view_model import ViewModel
 

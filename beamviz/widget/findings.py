@@ -7,11 +7,12 @@ import ipywidgets as w
 
 from beamviz.api import Finding
 from beamviz.record.idle_settings import is_default_beam_sampling, notices, without_effect
-from beamviz.record.phrases import PADDED_ON_THE_RIGHT, as_keywords
+from beamviz.record.phrases import PADDED_ON_THE_RIGHT
 from beamviz.record.record import Record
 from beamviz.record.settings import WARPERS, Settings
 from beamviz.render.answers import all_findings, other_notices
 from beamviz.render.prompt_tokens import prompt_pieces
+from beamviz.text.code import as_keywords
 from beamviz.widget import panels
 from beamviz.widget.captured_rows import CapturedRows, is_finding_of
 from beamviz.widget.controls import (

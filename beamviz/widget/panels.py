@@ -3,11 +3,11 @@
 from html import escape
 
 from beamviz.record.record import Record
-from beamviz.record.vocabulary import quote, visible
 from beamviz.render.hover import candidate_facts, later_remarks
 from beamviz.render.image import describe
 from beamviz.render.listing import text_html, tokens_html
 from beamviz.render.node_index import IndexedCandidate, node_index_of
+from beamviz.text.words import quote, visible
 
 _SELECTED_TOKENS = 12
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from beamviz.record.phrases import count
 from beamviz.search.progress import Progress, tracking
+from beamviz.text.words import count
 from beamviz.widget.canvas import Canvas
 
 _QUIET_SECONDS = 0.8  # a quicker action sends nothing

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from beamviz.api import Finding, Search
 from beamviz.record.answers import Attribution
 from beamviz.record.record import Prompt, Record
-from beamviz.record.vocabulary import quote
 from beamviz.render import prompt as drawing
 from beamviz.render.listing import text_html
 from beamviz.render.prompt_media import media_html
 from beamviz.render.prompt_tokens import PromptPiece, prompt_pieces
+from beamviz.text.words import quote
 
 _SCORE = '<button data-do="score">{}</button>'
 _WITHOUT_HIGHLIGHT = '<button data-do="unmark">Show the surprise</button>'

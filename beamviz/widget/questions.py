@@ -14,12 +14,12 @@ import ipywidgets as w
 from beamviz.record.answers import Odds
 from beamviz.record.explanation import Explanation
 from beamviz.record.finding import Findings
-from beamviz.record.phrases import count
 from beamviz.record.record import Record
-from beamviz.record.settings import brief
 from beamviz.render.answers import answer_html, every_answer
 from beamviz.render.sentences.branches import branch_names
 from beamviz.search.reruns import can_rerun_from_start
+from beamviz.text.code import brief
+from beamviz.text.words import count
 from beamviz.widget import panels
 from beamviz.widget.attributions import AttributionPanel, FlipPanel
 from beamviz.widget.controls import (

@@ -6,9 +6,9 @@ import math
 import pytest
 
 from beamviz import Search, per_prefix
-from beamviz.record.percentages import probability
 from beamviz.record.phrases import rule_words, setting_words
 from beamviz.record.settings import is_grammar
+from beamviz.text.numbers import probability
 from tests.support import tiny
 
 

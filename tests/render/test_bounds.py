@@ -3,10 +3,10 @@
 import pytest
 
 import beamviz
-from beamviz.record.percentages import probability
 from beamviz.render.hover import tooltip
 from beamviz.render.node_index import node_index_of
 from beamviz.render.ranking import alternatives
+from beamviz.text.numbers import probability
 from tests.support import stand_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::beamviz.NoticeWarning")

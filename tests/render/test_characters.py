@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from wcwidth import iter_graphemes
 
 from beamviz import compare
-from beamviz.record.vocabulary import clip, visible
 from beamviz.render import style
 from beamviz.render.hover import tooltips
 from beamviz.render.layout import layout
@@ -21,6 +20,7 @@ from beamviz.render.prose import prose
 from beamviz.render.ranking import alternatives, next_token_ranking, step_ranking
 from beamviz.render.scene import View
 from beamviz.render.sentences.steps import step_sentence
+from beamviz.text.words import clip, visible
 from tests.support.tiny import writing
 
 FAMILY, SCOTLAND = "👨‍👩‍👧", "🏴\U000e0067\U000e0062\U000e0073\U000e0063\U000e0074\U000e007f"

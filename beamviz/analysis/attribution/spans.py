@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from beamviz.analysis.attribution.words import Word
-from beamviz.record.vocabulary import quote
+from beamviz.text.words import quote
 
 _SENTENCE_END = re.compile(r"[.!?。！？][\"'”’)]*$")
 _LONGEST_SENTENCE = 30  # words; a longer one is split

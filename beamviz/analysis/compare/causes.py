@@ -16,9 +16,9 @@ from beamviz.record.answer import plain
 from beamviz.record.description import CAUSE, CHANGES_TEXT, NO_EFFECT, NOT_TRIED, Difference, with_effects
 from beamviz.record.idle_settings import IDLE, without_effect
 from beamviz.record.record import Record
-from beamviz.record.settings import Unsaved, describe_code
-from beamviz.record.vocabulary import quote
 from beamviz.search import Branch, score
+from beamviz.text.code import Unsaved, describe_code
+from beamviz.text.words import quote
 
 GOOD_RUN = "the good run"
 _MOST_RERUNS = 32

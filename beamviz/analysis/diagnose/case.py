@@ -23,12 +23,12 @@ from beamviz.processors.choices import Choices, choices_of
 from beamviz.record.description import Difference
 from beamviz.record.entries import SURVIVING
 from beamviz.record.idle_settings import IDLE
-from beamviz.record.phrases import as_keywords
 from beamviz.record.ranked_list import filler_count, filler_rows, masked_results
 from beamviz.record.record import Prompt, Record, attention_mask
 from beamviz.record.settings import MAX_STEPS, Settings, is_grammar
 from beamviz.record.vocabulary import Vocabulary
 from beamviz.search import Branch, Overrides, ScoredText, run, score, start_rerun
+from beamviz.text.code import as_keywords
 
 _CHANCE_OF_AGREEING = 0.01  # below this, samples that are all the same are no coincidence
 _TELLING_SHARE = 0.1  # of the samples; a few in a hundred go wrong under any settings

@@ -11,8 +11,8 @@ from beamviz.analysis.diagnose.findings import Conclusion, Diagnosis
 from beamviz.analysis.diagnose.investigate import investigate
 from beamviz.analysis.diagnose.suspect import Proof, Stage, Suspect
 from beamviz.experiments import Call, Change, Experiment, Goal
-from beamviz.record.phrases import as_keywords
 from beamviz.search import Branch, gather
+from beamviz.text.code import as_keywords
 
 #: The most rows on which experiments are made at a time.
 MOST_ROWS = 64

@@ -13,10 +13,11 @@ from beamviz.analysis.odds.estimator import Ids, estimate
 from beamviz.analysis.odds.expansion import expanded, sampled
 from beamviz.analysis.odds.turning_points import MOST_CANDIDATES, turning_points
 from beamviz.record.answers import Odds
-from beamviz.record.settings import MAX_NODE_BUDGET, MAX_SAMPLES, describe_code
-from beamviz.record.vocabulary import quote
+from beamviz.record.settings import MAX_NODE_BUDGET, MAX_SAMPLES
 from beamviz.search import Branch, run
 from beamviz.search.progress import progress_bar
+from beamviz.text.code import describe_code
+from beamviz.text.words import quote
 
 
 def odds(branch: Branch, outcome: object, budget: int, rollouts: int, progress: bool) -> Odds:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from beamviz.analysis.alignment import Chunk, chunks
 from beamviz.record.entries import distinct
-from beamviz.record.vocabulary import quote
 from beamviz.search import Branch
+from beamviz.text.words import quote
 
 Tokens = tuple[int, ...]
 

@@ -9,9 +9,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from beamviz.analysis.wanted import UnwritableText
-from beamviz.record.vocabulary import quote
 from beamviz.search import Branch, gather
 from beamviz.search.nodes import next_probabilities
+from beamviz.text.words import quote
 
 Tokens = tuple[int, ...]
 

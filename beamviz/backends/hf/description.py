@@ -15,7 +15,7 @@ from beamviz.backends.hf.adapters import acting_adapters
 from beamviz.backends.hf.model_state import BOOKKEEPING
 from beamviz.record.answer import plain
 from beamviz.record.description import Entries, ModelDescription
-from beamviz.record.paths import without_folder
+from beamviz.text.words import without_folder
 
 _LIBRARIES = ("transformers", "torch", "tokenizers", "peft", "accelerate", "bitsandbytes")
 #: Entries that say how a model was stored or trained. A vocabulary's size shows in the embeddings.

@@ -23,7 +23,7 @@ from beamviz.backends.hf.skeleton import build_skeleton, numbers_of
 from beamviz.backends.hf.variants import Readers, named_tensors, require_memory
 from beamviz.backends.inspector import NoVariant
 from beamviz.record.description import Difference, ModelDescription
-from beamviz.record.phrases import count
+from beamviz.text.words import count
 
 FILES, NEWLY_BUILT = "its files", "a newly built model"
 

@@ -8,8 +8,9 @@ import numpy as np
 from beamviz.backends.hf.inputs import TENSOR_SETTINGS, modality_of_prompt
 from beamviz.backends.hf.resolve import generate_keywords
 from beamviz.record.record import Record
-from beamviz.record.settings import CODE, describe_code, is_plain
+from beamviz.record.settings import CODE
 from beamviz.strategies.equivalence import NoEquivalent, equivalent_settings
+from beamviz.text.code import describe_code, is_plain
 
 
 def generate_call(record: Record) -> str:

@@ -19,9 +19,9 @@ from beamviz.backends.hf.inputs import modality_of, modality_of_model
 from beamviz.backends.hf.keywords import config_values
 from beamviz.backends.hf.loaded_model import LoadedModel
 from beamviz.backends.hf.pipelines import intercept_generate, is_pipeline
-from beamviz.record.paths import without_folder
 from beamviz.record.settings import WARPERS, check_values
 from beamviz.record.vocabulary import Vocabulary, WordList
+from beamviz.text.words import without_folder
 
 if TYPE_CHECKING:
     from transformers import Pipeline, ProcessorMixin

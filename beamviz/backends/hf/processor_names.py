@@ -10,7 +10,8 @@ from transformers import LogitsProcessor, PrefixConstrainedLogitsProcessor
 
 from beamviz.processors.chain import Processor, ScoreFunction
 from beamviz.processors.choices import Choices
-from beamviz.record.settings import Settings, describe_code
+from beamviz.record.settings import Settings
+from beamviz.text.code import describe_code
 
 _SETTING_OF = {
     "UnbatchedClassifierFreeGuidanceLogitsProcessor": "guidance_scale",

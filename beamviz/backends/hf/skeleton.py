@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig
 from beamviz.backends.hf.adapters import acting_adapters, adapter_layers
 from beamviz.backends.inspector import NoVariant
 from beamviz.record.description import Entries
-from beamviz.record.settings import is_plain
+from beamviz.text.code import is_plain
 
 
 def build_skeleton(model: Any, config_entries: Entries, adapter_entries: Entries) -> nn.Module:

@@ -13,9 +13,10 @@ from beamviz.backends.server.session import ServerSession
 from beamviz.backends.server.settings import resolve
 from beamviz.backends.server.vocabulary import ServedVocabulary
 from beamviz.backends.user_call import PromptInput, is_chat
-from beamviz.record.paths import without_folder
 from beamviz.record.record import Prompt
-from beamviz.record.settings import SAMPLER_OFF, Setting, Settings, is_plain
+from beamviz.record.settings import SAMPLER_OFF, Setting, Settings
+from beamviz.text.code import is_plain
+from beamviz.text.words import without_folder
 
 #: The settings that the ``openai`` client takes under the same name.
 _FIELDS_OF_CLIENT = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed")

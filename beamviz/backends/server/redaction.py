@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 from urllib.parse import quote, unquote
 
-from beamviz.record.paths import without_folders
+from beamviz.text.words import without_folders
 
 #: Headers that every client sends, whose values are no secret.
 _PLAIN_HEADER = re.compile(r"accept.*|content-.*|connection|host|user-agent|x-stainless-.*")

@@ -7,7 +7,8 @@ from functools import cached_property
 
 from beamviz.backends.server.api import ServerApi
 from beamviz.backends.server.completion import LOST_BYTE, Token
-from beamviz.record.vocabulary import Vocabulary, quote
+from beamviz.record.vocabulary import Vocabulary
+from beamviz.text.words import quote
 
 #: Room for the ids that are made up for tokens whose real ids are unknown.
 _MADE_UP_IDS = 2**16

@@ -15,7 +15,8 @@ from torch import Tensor
 from beamviz.processors.stateful.copying import CodeCopy
 from beamviz.processors.stateful.inspection import changed_variables, is_shared, state_of
 from beamviz.processors.stateful.per_prefix import PerPrefix
-from beamviz.record.settings import CODE, Settings, describe_code
+from beamviz.record.settings import CODE, Settings
+from beamviz.text.code import describe_code
 
 
 class ProcessorSnapshot:

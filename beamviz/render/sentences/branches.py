@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from beamviz.record.record import Record
-from beamviz.record.vocabulary import quote
+from beamviz.text.words import quote
 
 _WHOLE = 30  # a text of up to this many characters is not shortened
 _BEFORE, _AFTER = 10, 16  # about how many characters are shown around a difference

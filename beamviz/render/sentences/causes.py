@@ -6,8 +6,8 @@ from beamviz.analysis.compare.causes import RunCauses
 from beamviz.analysis.compare.served.calls import output_of
 from beamviz.experiments import Change
 from beamviz.record.description import Difference, described, listed
-from beamviz.record.vocabulary import quote
 from beamviz.render.sentences.diagnosis import other_differences
+from beamviz.text.words import quote
 
 
 def cause_sentence(found: RunCauses, change: Change) -> str:

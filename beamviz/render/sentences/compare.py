@@ -11,16 +11,16 @@ from beamviz.analysis.compare.runs import RateChange
 from beamviz.analysis.compare.searches import Differences, LostBeam, first_missing
 from beamviz.analysis.compare.tokens import Divergence, FlipCause, KlObstacle
 from beamviz.analysis.tracing import Trace
-from beamviz.record.answers import literal
 from beamviz.record.description import Difference
-from beamviz.record.percentages import probability, share
-from beamviz.record.phrases import count, percent, rule_words
+from beamviz.record.phrases import rule_words
 from beamviz.record.record import Record
-from beamviz.record.settings import brief
 from beamviz.record.step import Hypothesis
-from beamviz.record.vocabulary import quote, visible
 from beamviz.render.sentences.causes import models_sentence
 from beamviz.render.sentences.tokens import token_at
+from beamviz.text.code import brief
+from beamviz.text.html import literal
+from beamviz.text.numbers import percent, probability, share
+from beamviz.text.words import count, quote, visible
 
 _SIDES = ("A", "B")
 _MOST_LABEL_PARTS = 3

@@ -11,9 +11,9 @@ from beamviz.analysis.diagnose.symptoms import OF_THE_LIST, Symptom
 from beamviz.backends.inspector import EVAL_MODE, FLOAT32, NO_ADAPTER, OWN_TOKENIZER
 from beamviz.experiments.changes import combined_settings
 from beamviz.record.description import NO_EFFECT, NOT_TRIED, Difference, described, listed
-from beamviz.record.paths import without_folders
-from beamviz.record.phrases import as_keywords, setting_words
-from beamviz.record.vocabulary import quote
+from beamviz.record.phrases import setting_words
+from beamviz.text.code import as_keywords
+from beamviz.text.words import quote, without_folders
 
 #: Each symptom as a fact about the output, and as what a cause does.
 _SYMPTOMS = {

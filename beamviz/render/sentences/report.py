@@ -1,15 +1,14 @@
 """Put the causes that many rows share into words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from beamviz.analysis.diagnose.findings import Diagnosis
 from beamviz.analysis.diagnose.many_rows import CompleteFix, SharedCause
-from beamviz.record.phrases import count
 from beamviz.record.report import ReportCause
 from beamviz.render.sentences.diagnosis import finding_sentence, fix_advice
+from beamviz.text.words import count, listed_rows
 
 COMPLETE_FIX = "The complete fix:"
-_MOST_LISTED = 8
 
 
 def report_cause(
@@ -48,13 +47,6 @@ def more_requests(rows: int, requests: int) -> str:
         f"The replies alone were checked in {count(rows, 'row')}. About {count(requests, 'more request')} would give "
         "each token's probability and rivals, and would try which setting causes a failure."
     )
-
-
-def listed_rows(rows: Sequence[int]) -> str:
-    """Name a few rows by their numbers."""
-    numbers = ", ".join(map(str, rows[:_MOST_LISTED]))
-    more = f" and {len(rows) - _MOST_LISTED} more" if len(rows) > _MOST_LISTED else ""
-    return f"{'row' if len(rows) == 1 else 'rows'} {numbers}{more}"
 
 
 def _subject(cause: SharedCause) -> str:

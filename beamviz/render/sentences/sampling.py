@@ -5,11 +5,10 @@ import sys
 
 from beamviz.record.entries import SURVIVING
 from beamviz.record.explanation import Explanation
-from beamviz.record.percentages import probability
-from beamviz.record.phrases import count
 from beamviz.record.record import Record
-from beamviz.record.vocabulary import quote
 from beamviz.render.sentences.tokens import token_at
+from beamviz.text.numbers import probability
+from beamviz.text.words import count, quote
 
 _MIN_P = 0.1
 _NEGLIGIBLE_CHANCE = 1e-4

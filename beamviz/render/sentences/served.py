@@ -5,11 +5,11 @@ from difflib import SequenceMatcher
 
 from beamviz.analysis.compare.served.calls import ServedComparison, ServedDifference
 from beamviz.analysis.compare.served.disagreement import MOST_BY_ROUNDING, Disagreement
-from beamviz.record.answers import tinted
-from beamviz.record.phrases import ORIGINS, count
+from beamviz.record.phrases import ORIGINS
 from beamviz.record.record import Record
-from beamviz.record.settings import brief
-from beamviz.record.vocabulary import quote
+from beamviz.text.code import brief
+from beamviz.text.html import tinted
+from beamviz.text.words import count, quote
 
 _CELL = 'style="text-align: left; vertical-align: top; white-space: pre-wrap; width: 50%"'
 _ADVICE = {

@@ -7,12 +7,12 @@ import numpy as np
 
 from beamviz.record.characters import readable
 from beamviz.record.entries import End, Fate, final_score
-from beamviz.record.percentages import probability, written_scores
-from beamviz.record.phrases import count, rule_words
+from beamviz.record.phrases import rule_words
 from beamviz.record.record import Record
 from beamviz.record.step import Hypothesis, Step
-from beamviz.record.vocabulary import PART_MARK, quote
 from beamviz.render.node_index import IndexedCandidate, node_index_of
+from beamviz.text.numbers import probability, written_scores
+from beamviz.text.words import PART_MARK, count, quote
 
 FATE_WORDS = {
     Fate.KEPT: "kept",

@@ -2,7 +2,7 @@
 
 from beamviz.analysis.verify import GenerateCheck, Verification
 from beamviz.record.record import Record
-from beamviz.record.vocabulary import quote
+from beamviz.text.words import quote
 
 
 def verification(record: Record, check: GenerateCheck) -> Verification:

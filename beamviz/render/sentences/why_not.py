@@ -12,15 +12,16 @@ from beamviz.analysis.wanted import Adjustment
 from beamviz.analysis.why_not.evidence import BrokenSetUp, Evidence, GrammarChoice, Obstacle, WorkingFix
 from beamviz.analysis.why_not.replacing import Place
 from beamviz.record.explanation import Explanation, Fix
-from beamviz.record.percentages import bounded_probability, probability
-from beamviz.record.phrases import as_keywords, count, rule_words, setting_words, unlisted_words
+from beamviz.record.phrases import rule_words, setting_words, unlisted_words
 from beamviz.record.record import Record
 from beamviz.record.settings import is_grammar
-from beamviz.record.vocabulary import quote
 from beamviz.render.sentences.diagnosis import finding_sentence, fix_sentence
 from beamviz.render.sentences.sampling import unlucky_draw
 from beamviz.render.sentences.tokens import token_at
 from beamviz.strategies import Plan
+from beamviz.text.code import as_keywords
+from beamviz.text.numbers import bounded_probability, probability
+from beamviz.text.words import count, quote
 
 _SMALLEST_SHARE = 0.005  # a rule that changes a text's log-probability by less is not mentioned
 _LARGEST_FACTOR = 1e9

@@ -8,7 +8,7 @@ from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, Proof, Stage, Suspect
 from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.backends.chat_template import MARK, ChatTemplate
 from beamviz.experiments import Edit
-from beamviz.record.vocabulary import quote
+from beamviz.text.words import quote
 
 #: A question or an order ends like a sentence. A prompt in another model's template ends with one of its marks.
 _REQUEST_END = re.compile(rf"([.?!。？！؟][\"'”’)]*|{MARK.pattern}|\nassistant)\s*$")

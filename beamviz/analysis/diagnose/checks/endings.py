@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from beamviz.analysis.diagnose.case import Case
 from beamviz.analysis.diagnose.suspect import Proof, Stage, Suspect
 from beamviz.analysis.diagnose.symptoms import Symptom, loop_in, repeated_share
-from beamviz.record.percentages import probability
-from beamviz.record.phrases import ORIGINS, count, setting_words
-from beamviz.record.vocabulary import quote
+from beamviz.record.phrases import ORIGINS, setting_words
+from beamviz.text.numbers import probability
+from beamviz.text.words import count, quote
 
 _SURE_TO_GO_ON = math.log(1e-6)  # the chance of ending; a model that could well have ended gives far more
 _STOP_TOKENS = 4  # at the end of a text, at any of which a stop string may have begun

@@ -13,9 +13,8 @@ from beamviz.backends.chat_template import MARK
 from beamviz.backends.inspector import NO_ADAPTER, NoVariant
 from beamviz.backends.protocol import Backend
 from beamviz.experiments import Edit
-from beamviz.record.percentages import probability
-from beamviz.record.phrases import count
-from beamviz.record.vocabulary import quote
+from beamviz.text.numbers import probability
+from beamviz.text.words import count, quote
 
 _NEVER_ENDS = frozenset({Symptom.CUT_OFF, Symptom.LOOP})
 _SENTENCE_END = re.compile(r"[.!?。！？][\"'”’)]*\s*$")

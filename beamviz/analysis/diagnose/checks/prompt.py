@@ -9,9 +9,8 @@ from beamviz.analysis.diagnose.case import Case
 from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, Proof, Suspect
 from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.experiments import Edit
-from beamviz.record.percentages import probability
-from beamviz.record.phrases import count
-from beamviz.record.vocabulary import quote
+from beamviz.text.numbers import probability
+from beamviz.text.words import count, quote
 
 _MUCH_UNKNOWN = 0.1  # of the prompt's tokens
 _UNEXPECTED_SPACE = math.log(0.03)  # where a number may follow, models give a lone space 10% and more

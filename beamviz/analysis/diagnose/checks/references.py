@@ -15,7 +15,7 @@ from beamviz.analysis.references import kind_of, model_changes, prompt_changes
 from beamviz.backends.inspector import EAGER, NoVariant
 from beamviz.experiments import Change, Edit
 from beamviz.record.description import Difference
-from beamviz.record.paths import without_folder
+from beamviz.text.words import without_folder
 
 _PLAINEST = "the plainest way to run the model"
 _LONGEST_UNSUSPECTED = 1024  # tokens; eager attention on more is paid for only if the output is wrong

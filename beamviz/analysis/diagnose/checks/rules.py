@@ -15,12 +15,14 @@ from beamviz.analysis.remedies import Keywords, milder, switches, unusual_settin
 from beamviz.processors.stateful.per_prefix import per_prefix
 from beamviz.record.entries import TOP_LOGPROBS_KEPT
 from beamviz.record.idle_settings import without_effect
-from beamviz.record.percentages import probability
-from beamviz.record.phrases import as_keywords, count, setting_words
+from beamviz.record.phrases import setting_words
 from beamviz.record.record import Record
 from beamviz.record.settings import WARPERS, is_grammar
 from beamviz.record.step import NextToken
-from beamviz.record.vocabulary import Vocabulary, quote
+from beamviz.record.vocabulary import Vocabulary
+from beamviz.text.code import as_keywords
+from beamviz.text.numbers import probability
+from beamviz.text.words import count, quote
 
 Ids = tuple[int, ...]
 

@@ -11,7 +11,7 @@ from beamviz.analysis.diagnose.case import Case
 from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, Proof, Suspect
 from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.backends.inspector import SpeechScores
-from beamviz.record.percentages import probability
+from beamviz.text.numbers import probability
 
 _LAST_FRAMES = 2
 #: Whisper's features are a quarter of the log10 of the power, plus 1. Samples from -1 to 1 cannot bring them above 2.

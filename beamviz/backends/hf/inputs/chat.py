@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils import get_json_schema
 
 from beamviz.backends.user_call import is_chat
-from beamviz.record.settings import is_plain
+from beamviz.text.code import is_plain
 
 if TYPE_CHECKING:
     from transformers import Pipeline, ProcessorMixin

@@ -20,7 +20,8 @@ from beamviz.backends.hf.inputs.text import TextModality, media_in, refuse_audio
 from beamviz.backends.hf.loaded_model import LoadedModel
 from beamviz.backends.user_call import PromptInput, is_chat
 from beamviz.record.record import Prompt
-from beamviz.record.settings import Settings, is_plain
+from beamviz.record.settings import Settings
+from beamviz.text.code import is_plain
 
 if TYPE_CHECKING:
     from transformers import Pipeline, ProcessorMixin

@@ -47,3 +47,11 @@ def written_scores(scores: Iterable[float], decimals: int) -> dict[float, str]:
         telling = (n for n in options if all(round(score, n) != round(other, n) for other in neighbours))
         written[score] = f"{score:.{next(telling, options[-1])}f}"
     return written
+
+
+def percent(log_prob: float) -> str:
+    """Write a log-probability as a percentage of at most four characters."""
+    percentage = 100 * math.exp(min(log_prob, 0.0))
+    if 0 < percentage < 0.095:
+        return "<.1%"
+    return f"{percentage:.1f}%" if percentage < 9.95 else f"{percentage:.0f}%"

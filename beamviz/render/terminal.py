@@ -1,4 +1,4 @@
-"""Writes the results of a search as a plain-text tree for the terminal. It also has the helpers for plain text."""
+"""Writes the results of a search as a plain-text tree for the terminal."""
 
 from itertools import takewhile
 
@@ -6,16 +6,11 @@ from beamviz.record.characters import character_start
 from beamviz.record.entries import End
 from beamviz.record.record import Record
 from beamviz.record.step import Hypothesis
-from beamviz.record.vocabulary import visible
 from beamviz.render.sentences.steps import END_WORDS, arithmetic, by_count, steering_words
+from beamviz.text.words import visible
 
 #: Results that share a prefix, each with its rank among all results.
 _Group = list[tuple[int, Hypothesis]]
-
-
-def visible_mid_text(text: str) -> str:
-    """Like `visible`, for a piece from the middle of a text, whose leading spaces need no marking."""
-    return visible("." + text)[1:]
 
 
 def shared_start(record: Record, texts: list[tuple[int, ...]]) -> int:
