@@ -7,15 +7,15 @@ if TYPE_CHECKING:
     from beamviz import hashing, strategies
     from beamviz.analysis.diagnose.checks import checks
     from beamviz.analysis.diagnose.suspect import Suspect
+    from beamviz.answers.explanation import Explanation, Fix
+    from beamviz.answers.finding import Finding
+    from beamviz.answers.odds import Odds
     from beamviz.api import Comparison, NoticeWarning, Report, Runs, Search, capture, compare, load, read_log, run_all
     from beamviz.auditing import Audit, audit
     from beamviz.backends.server.connection import ServerError
     from beamviz.backends.server.server import Server
     from beamviz.processors.choices import Choices
     from beamviz.processors.stateful.per_prefix import per_prefix
-    from beamviz.record.answers import Odds
-    from beamviz.record.explanation import Explanation, Fix
-    from beamviz.record.finding import Finding
     from beamviz.record.step import Candidate, Hypothesis, Step
     from beamviz.store.map import TensorDictMap
     from beamviz.widget import Explorer, explore
@@ -70,14 +70,14 @@ _NAMES_BY_MODULE = {
     ),
     "analysis.diagnose.checks": ("checks",),
     "analysis.diagnose.suspect": ("Suspect",),
-    "record.finding": ("Finding",),
+    "answers.finding": ("Finding",),
     "auditing": ("Audit", "audit"),
     "backends.server.connection": ("ServerError",),
     "backends.server.server": ("Server",),
     "processors.choices": ("Choices",),
     "processors.stateful.per_prefix": ("per_prefix",),
-    "record.answers": ("Odds",),
-    "record.explanation": ("Explanation", "Fix"),
+    "answers.odds": ("Odds",),
+    "answers.explanation": ("Explanation", "Fix"),
     "record.step": ("Candidate", "Hypothesis", "Step"),
     "store.map": ("TensorDictMap",),
     "widget": ("Explorer", "explore"),

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from beamviz.answers.base import Answer
 from beamviz.hashing import BinaryToDecimal, RandomProjectionHash
-from beamviz.record.answer import Answer
 from beamviz.record.entries import Fate, best_first
 from beamviz.search import Branch, nodes
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from difflib import SequenceMatcher
 
 from beamviz.analysis.alignment import shared_length
+from beamviz.answers.difference import Difference
 from beamviz.experiments import Change, Edit
-from beamviz.record.description import Difference
 from beamviz.record.vocabulary import Vocabulary
 from beamviz.text.words import quote
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from beamviz.analysis.alignment import shared_length
+from beamviz.answers.base import Answer
 from beamviz.backends.user_call import Generated
 from beamviz.processors.stateful.snapshots import with_copies
-from beamviz.record.answer import Answer
 from beamviz.record.entries import distinct
 from beamviz.record.record import Record
 from beamviz.record.step import Hypothesis

@@ -6,10 +6,10 @@ from functools import partial
 
 from beamviz.analysis.compare.causes import RunCauses, find_causes
 from beamviz.analysis.references import kind_of
+from beamviz.answers.difference import merged
+from beamviz.answers.finding import Finding, Findings
 from beamviz.api.search import Search
 from beamviz.experiments import Change
-from beamviz.record.description import merged
-from beamviz.record.finding import Finding, Findings
 from beamviz.render.sentences.causes import cause_sentence, causes_summary
 from beamviz.search import Branch, run
 from beamviz.text.words import listed_rows

@@ -12,14 +12,15 @@ from beamviz.analysis.compare.other_engine import TextComparison, compare_with_t
 from beamviz.analysis.compare.served.calls import ServedComparison, ServedDifference
 from beamviz.analysis.compare.served.stages import compare_served
 from beamviz.analysis.expected import Expected
+from beamviz.answers.base import Answer, plain
+from beamviz.answers.comparison import ComparisonSummary, Rescoring
+from beamviz.answers.finding import Finding, Findings
+from beamviz.answers.odds import Odds, bars
 from beamviz.api.causes import causes_between
 from beamviz.api.runs import Runs
 from beamviz.api.runs_comparison import RunsComparison, compare_runs
 from beamviz.api.search import NoticeWarning, Path, Search
-from beamviz.record.answer import Answer, plain
-from beamviz.record.answers import ComparisonSummary, Odds, Rescoring, bars
 from beamviz.record.atomic import replacing
-from beamviz.record.finding import Finding, Findings
 from beamviz.record.settings import SAMPLER_OFF
 from beamviz.render import image, page, plot
 from beamviz.render.scene import Rival, View

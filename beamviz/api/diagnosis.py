@@ -6,9 +6,9 @@ from typing import Any
 
 from beamviz.analysis.diagnose.findings import Conclusion, Diagnosis
 from beamviz.analysis.diagnose.symptoms import Symptom
+from beamviz.answers.explanation import Fix
+from beamviz.answers.finding import Finding, Findings
 from beamviz.experiments import Change
-from beamviz.record.explanation import Fix
-from beamviz.record.finding import Finding, Findings
 from beamviz.render.sentences.diagnosis import (
     finding_sentence,
     fix_sentence,

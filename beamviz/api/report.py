@@ -5,11 +5,11 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from beamviz.answers.base import Answer, plain
+from beamviz.answers.difference import Difference, merged
+from beamviz.answers.finding import Findings
 from beamviz.api.search import Path
-from beamviz.record.answer import Answer, plain
 from beamviz.record.atomic import replacing
-from beamviz.record.description import Difference, merged
-from beamviz.record.finding import Findings
 from beamviz.record.kinds import NOT_CHECKED
 from beamviz.record.report import ReportCause, ReportRow
 from beamviz.render import report as report_view

@@ -13,6 +13,7 @@ from beamviz.analysis.diagnose.many_rows import CompleteFix, SharedCause
 from beamviz.analysis.diagnose.suspect import Proof
 from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.analysis.expected import Judge
+from beamviz.answers.finding import Findings
 from beamviz.api.diagnosis import findings_of
 from beamviz.api.ignoring import is_ignored, without_ignored
 from beamviz.api.report import ReportPart
@@ -20,7 +21,6 @@ from beamviz.api.run_source import NotAllowed, RowSearches
 from beamviz.api.search import Search
 from beamviz.backends.protocol import ModelChanged
 from beamviz.backends.server.connection import LimitReached, RequestCount, ServerError
-from beamviz.record.finding import Findings
 from beamviz.record.report import ReportCause, ReportRow
 from beamviz.render.answers import other_notices
 from beamviz.render.runs_table import Line

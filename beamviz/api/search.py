@@ -25,6 +25,10 @@ from beamviz.analysis.odds.outcomes import odds
 from beamviz.analysis.why_not.evidence import Evidence
 from beamviz.analysis.why_not.explain import why_not
 from beamviz.analysis.why_not.fixes import with_fixes, with_smallest_width
+from beamviz.answers.base import Answer
+from beamviz.answers.explanation import Explanation
+from beamviz.answers.finding import Findings
+from beamviz.answers.odds import Odds
 from beamviz.api.diagnosis import findings_of
 from beamviz.backends.hf import generate_code
 from beamviz.backends.hf.inputs import has_images, is_text
@@ -33,11 +37,7 @@ from beamviz.backends.hf.loading import LOAD_OPTIONS
 from beamviz.backends.loading import check_setting_names, load_backend
 from beamviz.backends.user_call import PromptInput, is_chat
 from beamviz.record import archive
-from beamviz.record.answer import Answer
-from beamviz.record.answers import Odds
 from beamviz.record.atomic import replacing
-from beamviz.record.explanation import Explanation
-from beamviz.record.finding import Findings
 from beamviz.record.ranked_list import filler_rows
 from beamviz.record.record import Execution, Record
 from beamviz.record.settings import Settings, check_values

@@ -8,11 +8,11 @@ from typing import Any
 from beamviz.analysis.remedies import likeliest_cause, remedies
 from beamviz.analysis.tracing import result_rank
 from beamviz.analysis.why_not.evidence import Evidence
+from beamviz.answers.explanation import Explanation
 from beamviz.auditing.journal import describe_keywords
 from beamviz.auditing.outputs import returned_texts
 from beamviz.experiments import Call, Change, Experiment, Goal, minimize
 from beamviz.record.archive import encode_value
-from beamviz.record.explanation import Explanation
 from beamviz.search import Branch
 from beamviz.text.words import count
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import plotly.graph_objects as go
 
+from beamviz.answers.base import Answer
 from beamviz.api import Search
 from beamviz.auditing.chart import audit_figure, sweep_figure
 from beamviz.auditing.job import FIELDS, Job
@@ -20,7 +21,6 @@ from beamviz.auditing.ranking import summarise_ranking
 from beamviz.auditing.spreadsheet import write_csv
 from beamviz.auditing.summary import as_text, summarise
 from beamviz.auditing.sweep import compare_settings, sweep_text
-from beamviz.record.answer import Answer
 from beamviz.record.atomic import replacing
 from beamviz.render.report import as_page
 from beamviz.text.code import as_keywords

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from beamviz.answers.explanation import VERDICTS
 from beamviz.auditing.journal import all_results
 from beamviz.auditing.matching import CONTAINS, Match
 from beamviz.auditing.outputs import output_texts
 from beamviz.auditing.ranking import ranking_rows, ranking_sentences
 from beamviz.auditing.remedies import CauseTally
 from beamviz.backends.user_call import is_chat
-from beamviz.record.explanation import VERDICTS
 from beamviz.text.words import count
 
 ALL_VERDICTS = (*VERDICTS, "error")

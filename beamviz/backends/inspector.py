@@ -4,7 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from beamviz.record.description import Difference, ModelDescription
+from beamviz.answers.difference import Difference
+from beamviz.record.description import ModelDescription
 from beamviz.record.record import Prompt
 
 # A *variant* is a copy of a model in which some differences are undone. These need no reference to say how.

@@ -119,7 +119,7 @@ def odds(
     settings = sampling | read_settings(pairs, max_new_tokens=max_new_tokens)
     search = _open_search(model, prompt, chat, audio, device, settings)
     answer = search.odds(outcome if len(outcome) > 1 else outcome[0], budget)
-    from beamviz.record.answers import answer_data
+    from beamviz.record.answers_archive import answer_data
 
     print_answer(answer, answer_data(answer) if as_json else None)
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from beamviz.answers.difference import Difference
 from beamviz.backends.inspector import NoVariant
 from beamviz.backends.protocol import Backend
 from beamviz.experiments.changes import Change, combined_settings, edited_prompt
-from beamviz.record.description import Difference
 from beamviz.record.record import Prompt, Record
 from beamviz.search import Branch, Overrides, RerunFailed, rerun, score
 from beamviz.search.reruns import can_rerun_from_start, with_valid_return_count

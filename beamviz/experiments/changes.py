@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from beamviz.record.description import Difference
+from beamviz.answers.difference import Difference
 from beamviz.record.record import Record
 from beamviz.record.settings import Settings
 from beamviz.text.code import as_keywords

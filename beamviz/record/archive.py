@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from beamviz.record.answers import answer_data, read_answer
+from beamviz.answers.explanation import Explanation
+from beamviz.record.answers_archive import answer_data, read_answer
 from beamviz.record.container import VERSION, Arrays, Document, pack, typed
 from beamviz.record.description import ModelDescription
 from beamviz.record.entries import ENTRY, TOP_LOGPROB, End, Fate, Frontier, is_real
-from beamviz.record.explanation import Explanation
 from beamviz.record.migration import from_version_1, from_version_2, from_version_3, levels
 from beamviz.record.record import CapturedOutput, Execution, Prompt, Record, Steering, TreeShape
 from beamviz.record.settings import Setting, Settings, check_values

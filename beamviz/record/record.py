@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from beamviz.record.answer import Answer
+from beamviz.answers.base import Answer
+from beamviz.answers.explanation import Explanation
 from beamviz.record.container import digest
 from beamviz.record.description import ModelDescription
 from beamviz.record.entries import BEST_FATES, ENTRY, NO_RULE, End, Frontier, best_first, distinct, is_real, no_entries
-from beamviz.record.explanation import Explanation
 from beamviz.record.settings import Settings
 from beamviz.record.step import Hypothesis, NextToken, Step
 from beamviz.record.vocabulary import Vocabulary

@@ -1,9 +1,9 @@
 """Lists the answers that a record holds, so that a page, a picture or a reopened file can show all of them."""
 
-from beamviz.record.answer import Answer
-from beamviz.record.answers import Odds
-from beamviz.record.explanation import Explanation
-from beamviz.record.finding import Finding, Findings
+from beamviz.answers.base import Answer
+from beamviz.answers.explanation import Explanation
+from beamviz.answers.finding import Finding, Findings
+from beamviz.answers.odds import Odds
 from beamviz.record.phrases import PADDED_ON_THE_RIGHT
 from beamviz.record.record import Record
 from beamviz.text.html import literal

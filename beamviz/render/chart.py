@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from beamviz.record.explanation import Explanation
+from beamviz.answers.explanation import Explanation
 from beamviz.render import style
 from beamviz.render.layers import Layer, LineLayer, box
 from beamviz.render.scene import Chart, Node, ScoreLine

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from beamviz.record.answers import Attribution
+from beamviz.answers.attribution import Attribution
 from beamviz.record.record import Record
 from beamviz.render.listing import text_html
 

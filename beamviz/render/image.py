@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
-from beamviz.record.answers import ComparisonSummary
-from beamviz.record.explanation import Explanation
+from beamviz.answers.comparison import ComparisonSummary
+from beamviz.answers.explanation import Explanation
 from beamviz.record.record import Record
 from beamviz.render.answers import answer_lines, every_answer
 from beamviz.render.layout import layout

@@ -13,7 +13,7 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
-from beamviz.record.finding import Findings
+from beamviz.answers.finding import Findings
 from beamviz.record.record import Record
 from beamviz.render.answers import all_findings, answer_html, every_answer, other_notices
 from beamviz.render.hover import tooltips

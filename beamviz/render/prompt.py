@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from html import escape
 from typing import NamedTuple
 
-from beamviz.record.answers import Attribution
+from beamviz.answers.attribution import Attribution
 from beamviz.record.record import Record
 from beamviz.render import style
 from beamviz.render.prompt_places import attribution_parts, squeezed

@@ -6,8 +6,8 @@ Tokenizers and templates add and drop white space, so every offset here is in a 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from beamviz.answers.attribution import Attribution
 from beamviz.backends.chat_template import MARK
-from beamviz.record.answers import Attribution
 
 
 def squeezed(text: str) -> str:

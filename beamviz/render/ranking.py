@@ -10,9 +10,9 @@ from dataclasses import replace
 from operator import itemgetter
 from typing import NamedTuple
 
+from beamviz.answers.explanation import Explanation
 from beamviz.record.characters import Group, group_tokens, readable, unfinished_bytes
 from beamviz.record.entries import RULED_OUT, SURVIVING, End, Fate, final_score
-from beamviz.record.explanation import Explanation
 from beamviz.record.record import Record
 from beamviz.record.step import NextToken, Step
 from beamviz.render.node_index import IndexedCandidate, NodeIndex, node_index_of

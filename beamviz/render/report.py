@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from beamviz.record.description import Difference, as_table
+from beamviz.answers.difference import Difference, as_table
 from beamviz.record.record import Record
 from beamviz.record.report import ReportCause, ReportRow
 from beamviz.render.listing import text_html

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from wcwidth import wcswidth
 
-from beamviz.record.answers import Odds
-from beamviz.record.explanation import Explanation
+from beamviz.answers.explanation import Explanation
+from beamviz.answers.odds import Odds
 from beamviz.record.record import Record
 from beamviz.render import style
 from beamviz.render.layers import Layer

@@ -9,10 +9,10 @@ import math
 from collections import Counter
 from functools import cached_property
 
-from beamviz.record.answers import Odds
+from beamviz.answers.explanation import Explanation
+from beamviz.answers.odds import Odds
 from beamviz.record.characters import Group, group_tokens
 from beamviz.record.entries import SURVIVING, End, Fate
-from beamviz.record.explanation import Explanation
 from beamviz.record.record import Record
 from beamviz.render import style
 from beamviz.render.node_index import END_MARK, IndexedCandidate, node_index_of

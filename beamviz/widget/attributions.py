@@ -4,8 +4,8 @@ import functools
 
 import ipywidgets as w
 
+from beamviz.answers.attribution import Attribution
 from beamviz.api import Search
-from beamviz.record.answers import Attribution
 from beamviz.render.sentences.tokens import token_at
 from beamviz.widget import panels
 from beamviz.widget.controls import Action, RunAction, ShowStatus, button, row, styled

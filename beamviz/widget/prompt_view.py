@@ -3,8 +3,8 @@
 import weakref
 from collections.abc import Sequence
 
+from beamviz.answers.attribution import Attribution
 from beamviz.api import Finding, Search
-from beamviz.record.answers import Attribution
 from beamviz.record.record import Prompt, Record
 from beamviz.render import prompt as drawing
 from beamviz.render.listing import text_html

@@ -11,9 +11,9 @@ from typing import Any
 
 import ipywidgets as w
 
-from beamviz.record.answers import Odds
-from beamviz.record.explanation import Explanation
-from beamviz.record.finding import Findings
+from beamviz.answers.explanation import Explanation
+from beamviz.answers.finding import Findings
+from beamviz.answers.odds import Odds
 from beamviz.record.record import Record
 from beamviz.render.answers import answer_html, every_answer
 from beamviz.render.sentences.branches import branch_names

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal
 
+from beamviz.answers.attribution import Attribution
+from beamviz.answers.explanation import Explanation
 from beamviz.api import Comparison, Finding, Search, compare
-from beamviz.record.answers import Attribution
 from beamviz.record.entries import Fate
-from beamviz.record.explanation import Explanation
 from beamviz.record.step import NextToken
 from beamviz.render.answers import all_findings
 from beamviz.render.node_index import IndexedCandidate, node_index_of

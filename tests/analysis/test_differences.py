@@ -12,7 +12,7 @@ import transformers as tf
 import beamviz
 from beamviz import Search
 from beamviz.analysis.attribution import effects
-from beamviz.record.answers import Attribution
+from beamviz.answers.attribution import Attribution
 from tests.support import tiny
 
 GREEDY = {"num_beams": 1, "max_new_tokens": 6}

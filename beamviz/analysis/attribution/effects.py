@@ -12,7 +12,7 @@ from beamviz.analysis.attribution.preferences import Preferences
 from beamviz.analysis.attribution.spans import named_spans, parts_of, single_words
 from beamviz.analysis.attribution.words import Word, split_prompt, words_without
 from beamviz.analysis.wanted import read_wanted
-from beamviz.record.answers import Attribution
+from beamviz.answers.attribution import Attribution
 from beamviz.search import Branch, run
 from beamviz.search.progress import progress_bar
 

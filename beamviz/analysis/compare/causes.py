@@ -11,9 +11,9 @@ from beamviz.analysis.alignment import shared_length
 from beamviz.analysis.compare.served.calls import output_of
 from beamviz.analysis.compare.tokens import share_tokens
 from beamviz.analysis.references import model_changes, prompt_changes
+from beamviz.answers.base import plain
+from beamviz.answers.difference import CAUSE, CHANGES_TEXT, NO_EFFECT, NOT_TRIED, Difference, with_effects
 from beamviz.experiments import Call, Change, Experiment, Goal, Trial, minimize
-from beamviz.record.answer import plain
-from beamviz.record.description import CAUSE, CHANGES_TEXT, NO_EFFECT, NOT_TRIED, Difference, with_effects
 from beamviz.record.idle_settings import IDLE, without_effect
 from beamviz.record.record import Record
 from beamviz.search import Branch, score

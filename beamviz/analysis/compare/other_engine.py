@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from beamviz.analysis.tracing import Trace, measured_trace
 from beamviz.analysis.wanted import read_wanted
-from beamviz.record.answer import Answer
+from beamviz.answers.base import Answer
 from beamviz.search import Branch, ScoredText, run, score
 from beamviz.search.scoring import teacher_force_rules
 

@@ -10,8 +10,8 @@ import numpy as np
 from beamviz.analysis.compare.causes import can_run, model_differences
 from beamviz.analysis.compare.tokens import Divergence, first_flip, share_tokens
 from beamviz.analysis.tracing import Trace, measured_trace, recorded_trace
+from beamviz.answers.difference import Difference
 from beamviz.backends.protocol import ModelChanged
-from beamviz.record.description import Difference
 from beamviz.record.entries import SURVIVING, best_first
 from beamviz.record.record import Record
 from beamviz.record.rerooting import rerooted

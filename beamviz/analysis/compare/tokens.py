@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from beamviz.analysis.alignment import shared_length
+from beamviz.answers.comparison import Rescoring
 from beamviz.backends.protocol import ModelChanged
-from beamviz.record.answers import Rescoring
 from beamviz.record.record import Record
 from beamviz.record.vocabulary import Vocabulary
 from beamviz.search import Branch, run, score

@@ -15,12 +15,12 @@ from beamviz.analysis.diagnose.suspect import NOT_CUT_OFF
 from beamviz.analysis.diagnose.symptoms import OF_THE_LIST, Output, Symptom
 from beamviz.analysis.expected import Judge
 from beamviz.analysis.remedies import longer_limit
+from beamviz.answers.difference import Difference
 from beamviz.backends.chat_template import ChatTemplate
 from beamviz.backends.inspector import Inspector
 from beamviz.backends.protocol import Backend
 from beamviz.experiments import Call, Change
 from beamviz.processors.choices import Choices, choices_of
-from beamviz.record.description import Difference
 from beamviz.record.entries import SURVIVING
 from beamviz.record.idle_settings import IDLE
 from beamviz.record.ranked_list import filler_count, filler_rows, masked_results

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from beamviz.analysis.diagnose.case import Case
 from beamviz.analysis.diagnose.suspect import Suspect
 from beamviz.analysis.diagnose.symptoms import Symptom
+from beamviz.answers.difference import CAUSE, CHANGES_TEXT, NO_EFFECT, NOT_TRIED, Difference, with_effects
 from beamviz.experiments import Change
 from beamviz.experiments.rates import Rates
-from beamviz.record.description import CAUSE, CHANGES_TEXT, NO_EFFECT, NOT_TRIED, Difference, with_effects
 
 
 @dataclass(frozen=True, eq=False)

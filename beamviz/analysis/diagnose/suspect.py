@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from beamviz.analysis.diagnose.symptoms import Symptom
+from beamviz.answers.difference import Difference
 from beamviz.experiments import Change, Edit
-from beamviz.record.description import Difference
 
 ANY_SYMPTOM = frozenset(Symptom)
 #: Nearly every continuation is cut off, and any change may let it end by luck, so that symptom alone proves little.

@@ -12,7 +12,7 @@ from beamviz.analysis.expected import as_bool, read_expected
 from beamviz.analysis.odds.estimator import Ids, estimate
 from beamviz.analysis.odds.expansion import expanded, sampled
 from beamviz.analysis.odds.turning_points import MOST_CANDIDATES, turning_points
-from beamviz.record.answers import Odds
+from beamviz.answers.odds import Odds
 from beamviz.record.settings import MAX_NODE_BUDGET, MAX_SAMPLES
 from beamviz.search import Branch, run
 from beamviz.search.progress import progress_bar

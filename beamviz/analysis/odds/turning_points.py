@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from beamviz.analysis.odds.estimator import Estimate, Ids, estimate
 from beamviz.analysis.odds.expansion import sampled
-from beamviz.record.answers import TurningPoint
+from beamviz.answers.odds import TurningPoint
 from beamviz.record.characters import group_tokens
 from beamviz.search import Branch, Overrides, gather, rerun, run
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from beamviz.analysis.remedies import switches
 from beamviz.analysis.why_not.evidence import Evidence
 from beamviz.analysis.why_not.verdicts import judge, verdict_by_score
+from beamviz.answers.explanation import Explanation
 from beamviz.experiments import Call, Change, Experiment, Goal, minimize
-from beamviz.record.explanation import Explanation
 from beamviz.search import Branch, Overrides, RerunFailed, rerun, score
 
 _MOST_RERUNS = 16

@@ -8,7 +8,7 @@ from beamviz.analysis.remedies import Keywords
 from beamviz.analysis.tracing import Trace
 from beamviz.analysis.wanted import Adjustment
 from beamviz.analysis.why_not.replacing import Place
-from beamviz.record.explanation import Explanation
+from beamviz.answers.explanation import Explanation
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import numpy as np
 
 from beamviz.analysis.tracing import measured_trace, recorded_trace, result_rank
 from beamviz.analysis.why_not.evidence import ChosenToken, Evidence, Obstacle
+from beamviz.answers.explanation import Explanation
 from beamviz.record.entries import SURVIVING, End, final_score
-from beamviz.record.explanation import Explanation
 from beamviz.record.record import Record
 from beamviz.search import Branch, ScoredText, endings, score
 

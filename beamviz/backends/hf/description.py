@@ -11,9 +11,9 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from beamviz.answers.base import plain
 from beamviz.backends.hf.adapters import acting_adapters
 from beamviz.backends.hf.model_state import BOOKKEEPING
-from beamviz.record.answer import plain
 from beamviz.record.description import Entries, ModelDescription
 from beamviz.text.words import without_folder
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from beamviz.answers.difference import Difference
 from beamviz.backends.hf import files
 from beamviz.backends.hf.adapters import acting_adapters
 from beamviz.backends.hf.description import plain_name, tied_names
@@ -22,7 +23,7 @@ from beamviz.backends.hf.keywords import config_values
 from beamviz.backends.hf.skeleton import build_skeleton, numbers_of
 from beamviz.backends.hf.variants import Readers, named_tensors, require_memory
 from beamviz.backends.inspector import NoVariant
-from beamviz.record.description import Difference, ModelDescription
+from beamviz.record.description import ModelDescription
 from beamviz.text.words import count
 
 FILES, NEWLY_BUILT = "its files", "a newly built model"

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from beamviz.answers.difference import Difference
 from beamviz.backends.hf import differences, files
 from beamviz.backends.hf.adapters import acting_adapters, adapter_layers
 from beamviz.backends.hf.description import bare_model
@@ -28,7 +29,7 @@ from beamviz.backends.hf.variants import sharing_weights, with_undone
 from beamviz.backends.inspector import OWN_TOKENIZER, Inspector, NoVariant, RewrittenPrompt, SpeechScores
 from beamviz.backends.protocol import Backend
 from beamviz.backends.requests import with_start
-from beamviz.record.description import Difference, ModelDescription
+from beamviz.record.description import ModelDescription
 from beamviz.record.record import Prompt
 from beamviz.store.modes import no_gradients
 

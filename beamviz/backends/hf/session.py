@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from beamviz.answers.base import plain
 from beamviz.backends.hf.autocast import built_in_autocast
 from beamviz.backends.hf.description import describe_tokenizer, library_versions
 from beamviz.backends.hf.fingerprint import ModelFingerprint
@@ -23,7 +24,6 @@ from beamviz.backends.logits_cache import LogitsCache
 from beamviz.backends.protocol import Backend, Session
 from beamviz.backends.requests import Request, TextRequest
 from beamviz.backends.user_call import Generated, UserCall
-from beamviz.record.answer import plain
 from beamviz.record.description import ModelDescription
 from beamviz.record.record import CapturedOutput, Execution, Prompt
 from beamviz.record.settings import Settings

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from beamviz.answers.difference import Difference
 from beamviz.backends.hf.adapters import adapter_layers
 from beamviz.backends.hf.description import bare_model, plain_name, tied_names
 from beamviz.backends.hf.skeleton import build_skeleton, carry_over, set_entry
 from beamviz.backends.hf.tree_attention.tuning import free_memory
 from beamviz.backends.inspector import NoVariant
-from beamviz.record.description import Difference
 
 #: A function that reads each of some tensors, by its `plain_name`. This is the ``_undo`` of a `Difference` here.
 Readers = Mapping[str, Callable[[], Tensor]]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from beamviz.analysis.compare.causes import RunCauses
 from beamviz.analysis.compare.served.calls import output_of
+from beamviz.answers.difference import Difference, described, listed
 from beamviz.experiments import Change
-from beamviz.record.description import Difference, described, listed
 from beamviz.render.sentences.diagnosis import other_differences
 from beamviz.text.words import quote
 

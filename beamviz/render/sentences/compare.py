@@ -11,7 +11,7 @@ from beamviz.analysis.compare.runs import RateChange
 from beamviz.analysis.compare.searches import Differences, LostBeam, first_missing
 from beamviz.analysis.compare.tokens import Divergence, FlipCause, KlObstacle
 from beamviz.analysis.tracing import Trace
-from beamviz.record.description import Difference
+from beamviz.answers.difference import Difference
 from beamviz.record.phrases import rule_words
 from beamviz.record.record import Record
 from beamviz.record.step import Hypothesis

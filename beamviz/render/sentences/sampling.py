@@ -3,8 +3,8 @@
 import math
 import sys
 
+from beamviz.answers.explanation import Explanation
 from beamviz.record.entries import SURVIVING
-from beamviz.record.explanation import Explanation
 from beamviz.record.record import Record
 from beamviz.render.sentences.tokens import token_at
 from beamviz.text.numbers import probability

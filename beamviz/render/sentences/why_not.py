@@ -11,7 +11,7 @@ from beamviz.analysis.tracing import Trace
 from beamviz.analysis.wanted import Adjustment
 from beamviz.analysis.why_not.evidence import BrokenSetUp, Evidence, GrammarChoice, Obstacle, WorkingFix
 from beamviz.analysis.why_not.replacing import Place
-from beamviz.record.explanation import Explanation, Fix
+from beamviz.answers.explanation import Explanation, Fix
 from beamviz.record.phrases import rule_words, setting_words, unlisted_words
 from beamviz.record.record import Record
 from beamviz.record.settings import is_grammar

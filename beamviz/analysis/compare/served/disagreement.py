@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from beamviz.record.answers import Rescoring
+from beamviz.answers.comparison import Rescoring
 from beamviz.search import Branch, Overrides, start_rerun
 from beamviz.search.scoring import logits_along, teacher_force_rules
 

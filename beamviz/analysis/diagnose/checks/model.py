@@ -10,9 +10,9 @@ from beamviz.analysis.diagnose.case import Case
 from beamviz.analysis.diagnose.checks.references import has_been_trained
 from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, Proof, Stage, Suspect
 from beamviz.analysis.diagnose.symptoms import Symptom
+from beamviz.answers.difference import Difference
 from beamviz.backends.inspector import EVAL_MODE, FLOAT32, NO_ADAPTER, OWN_TOKENIZER, NoVariant
 from beamviz.backends.protocol import Backend
-from beamviz.record.description import Difference
 
 #: A broken model accounts for any text. It does not account for samples that are all the same.
 _ANY_TEXT = ANY_SYMPTOM - {Symptom.IDENTICAL_SAMPLES}

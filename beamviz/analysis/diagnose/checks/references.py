@@ -12,9 +12,9 @@ from beamviz.analysis.diagnose.case import Case
 from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, NOT_CUT_OFF, Proof, Stage, Suspect
 from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.analysis.references import kind_of, model_changes, prompt_changes
+from beamviz.answers.difference import Difference
 from beamviz.backends.inspector import EAGER, NoVariant
 from beamviz.experiments import Change, Edit
-from beamviz.record.description import Difference
 from beamviz.text.words import without_folder
 
 _PLAINEST = "the plainest way to run the model"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from beamviz.record.answer import Answer
+from beamviz.answers.base import Answer
 
 VERDICTS = (
     "found",

@@ -1,15 +1,14 @@
 """What a diagnosis returns: its causes, workarounds and notes."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from html import escape
 from typing import Any
 
-from beamviz.record.answer import Answer, plain
-from beamviz.record.container import typed
-from beamviz.record.description import Difference, as_table
-from beamviz.record.explanation import Fix
+from beamviz.answers.base import Answer, plain
+from beamviz.answers.difference import Difference, as_table
+from beamviz.answers.explanation import Fix
 from beamviz.text.html import literal
 
 
@@ -110,18 +109,6 @@ class Findings(list[Finding], Answer):
         self.fix = fix
         self.has_reruns = has_reruns
         self.differences = list(differences)
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> "Findings":
-        """The inverse of `to_dict`, without the fixed searches."""
-        return cls(
-            typed(data["findings"], list[Finding]),
-            typed(data["symptoms"], tuple[str, ...]),
-            typed(data["summary"], str),
-            data["fix"] and typed(data["fix"], Fix),
-            typed(data["has_reruns"], bool),
-            typed(data.get("differences", []), list[Difference]),
-        )
 
     def to_dict(self) -> dict[str, Any]:
         return {"findings": plain(list(self))} | super().to_dict()
