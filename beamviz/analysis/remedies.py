@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from beamviz.answers.explanation import Explanation
+from beamviz.backends.idle_settings import without_effect
 from beamviz.processors.choices import Choices, choices_of
-from beamviz.record.idle_settings import without_effect
 from beamviz.record.settings import CODE, MAX_BEAMS, OWN, Settings
 from beamviz.search import Branch
 from beamviz.text.code import describe_code

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from beamviz.analysis.diagnose.findings import Conclusion, Diagnosis
-from beamviz.analysis.diagnose.symptoms import Symptom
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.answers.explanation import Fix
 from beamviz.answers.finding import Finding, Findings
 from beamviz.experiments import Change

@@ -4,10 +4,9 @@ from collections.abc import Collection, Iterable, Set
 
 from beamviz.analysis.diagnose.checks import has_users_checks
 from beamviz.analysis.diagnose.findings import Conclusion
+from beamviz.analysis.diagnose.kinds import OWN_NAMES, Symptom, refuse_misspelled, unknown_name
 from beamviz.analysis.diagnose.suspect import Proof
-from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.backends.hf.resolve import check_names
-from beamviz.record.kinds import OWN_NAMES, refuse_misspelled, unknown_name
 from beamviz.record.settings import CODE, SAMPLER_OFF
 from beamviz.render.runs_table import Line
 

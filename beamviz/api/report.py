@@ -5,14 +5,15 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from beamviz.analysis.diagnose.kinds import NOT_CHECKED
 from beamviz.answers.base import Answer, plain
 from beamviz.answers.difference import Difference, merged
 from beamviz.answers.finding import Findings
 from beamviz.api.search import Path
 from beamviz.record.atomic import replacing
-from beamviz.record.kinds import NOT_CHECKED
-from beamviz.record.report import ReportCause, ReportRow
 from beamviz.render import report as report_view
+from beamviz.render.report import ReportRow
+from beamviz.render.sentences.report import ReportCause
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,9 +9,9 @@ from beamviz.analysis.diagnose import many_rows
 from beamviz.analysis.diagnose.case import Case
 from beamviz.analysis.diagnose.findings import Conclusion, Diagnosis
 from beamviz.analysis.diagnose.investigate import without_reruns
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.many_rows import CompleteFix, SharedCause
 from beamviz.analysis.diagnose.suspect import Proof
-from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.analysis.expected import Judge
 from beamviz.answers.finding import Findings
 from beamviz.api.diagnosis import findings_of
@@ -21,11 +21,17 @@ from beamviz.api.run_source import NotAllowed, RowSearches
 from beamviz.api.search import Search
 from beamviz.backends.protocol import ModelChanged
 from beamviz.backends.server.connection import LimitReached, RequestCount, ServerError
-from beamviz.record.report import ReportCause, ReportRow
 from beamviz.render.answers import other_notices
+from beamviz.render.report import ReportRow
 from beamviz.render.runs_table import Line
 from beamviz.render.sentences.diagnosis import finding_sentence, symptom_sentence, what_remains
-from beamviz.render.sentences.report import complete_fix_sentence, dismissed_cause, more_requests, report_cause
+from beamviz.render.sentences.report import (
+    ReportCause,
+    complete_fix_sentence,
+    dismissed_cause,
+    more_requests,
+    report_cause,
+)
 from beamviz.search import run
 from beamviz.search.progress import progress_bar
 from beamviz.search.reruns import describe_failure

@@ -38,7 +38,6 @@ from beamviz.backends.loading import check_setting_names, load_backend
 from beamviz.backends.user_call import PromptInput, is_chat
 from beamviz.record import archive
 from beamviz.record.atomic import replacing
-from beamviz.record.ranked_list import filler_rows
 from beamviz.record.record import Execution, Record
 from beamviz.record.settings import Settings, check_values
 from beamviz.record.step import Hypothesis, NextToken, Step
@@ -47,6 +46,7 @@ from beamviz.render.scene import View
 from beamviz.render.sentences.verify import verification
 from beamviz.render.sentences.why_not import explanation
 from beamviz.search import Branch, fork, nodes, resume, run
+from beamviz.search.ranked_list import filler_rows
 from beamviz.store.tree import PrefixTree
 
 if TYPE_CHECKING:

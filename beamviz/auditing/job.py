@@ -20,11 +20,11 @@ from beamviz.auditing.outputs import output_fields, returned_texts
 from beamviz.auditing.readers.rows import AuditRow, Source
 from beamviz.auditing.remedies import try_remedy
 from beamviz.backends.hf.tree_attention.tuning import repeatable_kernels
+from beamviz.backends.idle_settings import notices
 from beamviz.backends.protocol import Backend, Fingerprint
 from beamviz.backends.user_call import PromptInput, is_chat
 from beamviz.processors.stateful.snapshots import ActiveSnapshots, take_snapshots
 from beamviz.record.archive import encode_value
-from beamviz.record.idle_settings import notices
 from beamviz.record.record import Record
 from beamviz.record.settings import Settings
 from beamviz.render.sentences.why_not import explanation

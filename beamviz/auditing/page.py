@@ -9,7 +9,8 @@ from beamviz.auditing.outputs import shown_outputs
 from beamviz.auditing.remedies import CauseTally
 from beamviz.auditing.summary import counted_cause
 from beamviz.record.record import Record
-from beamviz.record.report import ReportCause, ReportRow
+from beamviz.render.report import ReportRow
+from beamviz.render.sentences.report import ReportCause
 from beamviz.text.words import count, listed_rows
 
 

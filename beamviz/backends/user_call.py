@@ -11,6 +11,8 @@ import torch
 
 from beamviz.record.record import CapturedOutput, Prompt
 
+PADDED_ON_THE_RIGHT = "The prompt is padded on the right, so the model continues the padding. Pad on the left."
+
 
 def is_chat(prompt: Any) -> bool:
     """Whether a prompt is a list of messages."""

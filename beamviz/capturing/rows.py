@@ -13,12 +13,12 @@ from beamviz.backends.hf.inputs import modality_of
 from beamviz.backends.hf.keywords import config_values
 from beamviz.backends.hf.loaded_model import LoadedModel
 from beamviz.backends.hf.resolve import resolve
+from beamviz.backends.idle_settings import DYNAMIC_CACHE, IDLE
 from beamviz.backends.user_call import PromptInput
 from beamviz.capturing.call import CapturedCall
 from beamviz.capturing.renderings import tools_of
 from beamviz.processors.stateful.per_prefix import PerPrefix
 from beamviz.processors.stateful.snapshots import ActiveSnapshot, ActiveSnapshots, ProcessorSnapshot, code_in
-from beamviz.record.idle_settings import DYNAMIC_CACHE, IDLE
 from beamviz.record.record import CallScores, CapturedOutput
 from beamviz.record.settings import CODE, MAX_STEPS
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from beamviz.analysis.diagnose.kinds import refuse_misspelled
 from beamviz.capturing.patch import CallLog, capturing_into
 from beamviz.cli.options import Json, check_targets
 from beamviz.cli.script import counting_in_children, run_script
-from beamviz.record.kinds import refuse_misspelled
 
 if TYPE_CHECKING:
     from beamviz.api.script_report import ScriptReport

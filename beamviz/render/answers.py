@@ -4,7 +4,7 @@ from beamviz.answers.base import Answer
 from beamviz.answers.explanation import Explanation
 from beamviz.answers.finding import Finding, Findings
 from beamviz.answers.odds import Odds
-from beamviz.record.phrases import PADDED_ON_THE_RIGHT
+from beamviz.backends.user_call import PADDED_ON_THE_RIGHT
 from beamviz.record.record import Record
 from beamviz.text.html import literal
 from beamviz.text.words import visible

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 
 from beamviz.record.entries import End, Fate
-from beamviz.record.phrases import rule_words
 from beamviz.record.record import Record
 from beamviz.record.step import Step
 from beamviz.render.node_index import IndexedCandidate, NodeIndex, node_index_of
 from beamviz.render.scene import Scene, View
 from beamviz.render.sentences.steps import CLOSE_CALL_WORDS, END_WORDS, FATE_WORDS, arithmetic
+from beamviz.search.phrases import rule_words
 from beamviz.text.numbers import bounded_probability
 from beamviz.text.words import count, visible
 

@@ -8,20 +8,48 @@ import base64
 import gzip
 import textwrap
 from collections.abc import Sequence
+from dataclasses import dataclass
 from html import escape
 from typing import Any
 
 from beamviz.answers.difference import Difference, as_table
 from beamviz.record.record import Record
-from beamviz.record.report import ReportCause, ReportRow
 from beamviz.render.listing import text_html
 from beamviz.render.page import branch_payload, fill_page, to_json
-from beamviz.render.sentences.report import COMPLETE_FIX
+from beamviz.render.sentences.report import COMPLETE_FIX, ReportCause
 from beamviz.render.viewer import read_asset
 from beamviz.text.words import count, visible
 
 #: A page has the trees of at most this many rows, those with a cause first. Its table has all the rows.
 MOST_TREES = 200
+
+
+@dataclass(frozen=True)
+class ReportRow:
+    """One prompt and its output.
+
+    Attributes
+    ----------
+    status
+        A word for the row's state: ``passed``, ``failed``, ``not checked``, or an audit's verdict.
+    kinds
+        The kinds of the row's causes.
+    sentences
+        Its findings, or the reason why it has none.
+    record
+        Its search, if it has one.
+    location
+        The file and the line of the user's program that made the call.
+    """
+
+    number: int
+    prompt: str
+    output: str
+    status: str
+    kinds: tuple[str, ...] = ()
+    sentences: tuple[str, ...] = ()
+    record: Record | None = None
+    location: str = ""
 
 
 def as_text(causes: Sequence[ReportCause], notes: Sequence[str], summary: str = "") -> str:

@@ -12,9 +12,9 @@ from beamviz.backends.protocol import ModelCall
 from beamviz.backends.requests import Request
 from beamviz.processors.chain import ProcessedScores, ProcessorChain
 from beamviz.record.entries import RULED_OUT
-from beamviz.record.ranked_list import MASKED
 from beamviz.record.step import NextToken
 from beamviz.search.branch import Branch
+from beamviz.search.ranked_list import MASKED
 from beamviz.search.scheduler import ask
 from beamviz.search.scoring import check_repeatable, logits_along, score, teacher_force_rules
 from beamviz.store.keys import path_keys

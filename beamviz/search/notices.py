@@ -3,11 +3,11 @@
 Some are known before the first step, such as a setting with no effect. Others turn up while the search runs.
 """
 
+from beamviz.backends.idle_settings import notices
 from beamviz.processors.chain import ProcessorChain
-from beamviz.record.idle_settings import notices
-from beamviz.record.ranked_list import filler_sentence, masked_sentence
 from beamviz.record.record import Record
 from beamviz.record.step import Step
+from beamviz.search.ranked_list import filler_sentence, masked_sentence
 from beamviz.search.stepper import Stepper, StepResult
 from beamviz.strategies.protocol import Departure, DepartureKind
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from beamviz.backends.protocol import Draws, Session
 from beamviz.record.entries import is_real
-from beamviz.record.phrases import token_words, unlisted_words
 from beamviz.record.record import Record
+from beamviz.search.phrases import token_words, unlisted_words
 from beamviz.search.stepper import PendingStep
 
 Ids = tuple[int, ...]

@@ -6,8 +6,8 @@ from typing import Any
 import ipywidgets as w
 
 from beamviz.api import Finding
-from beamviz.record.idle_settings import is_default_beam_sampling, notices, without_effect
-from beamviz.record.phrases import PADDED_ON_THE_RIGHT
+from beamviz.backends.idle_settings import is_default_beam_sampling, notices, without_effect
+from beamviz.backends.user_call import PADDED_ON_THE_RIGHT
 from beamviz.record.record import Record
 from beamviz.record.settings import WARPERS, Settings
 from beamviz.render.answers import all_findings, other_notices

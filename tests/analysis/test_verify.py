@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from beamviz import Search
+from beamviz.backends import idle_settings
 from beamviz.backends.hf.inputs import text
-from beamviz.record import idle_settings
 from tests.support import tiny
 
 

@@ -11,10 +11,9 @@ import transformers as tf
 import beamviz
 from beamviz.analysis.diagnose import many_rows
 from beamviz.analysis.diagnose.checks import references
+from beamviz.analysis.diagnose.kinds import KINDS
 from beamviz.analysis.diagnose.suspect import Proof
-from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.backends.hf import variants
-from beamviz.record import kinds
 from tests.support import ROOT
 from tests.support.scripts import WORDS, captured, counting_model
 
@@ -116,8 +115,7 @@ def test_ignore_takes_known_names_only():
 def test_the_names_that_can_be_ignored_are_those_of_the_checks():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "beamviz/analysis/diagnose/checks").glob("*.py"))
     named = set(re.findall(r'(?:Suspect\(|_mistake\(|_threshold\(case,|_differing\(case,)\s*"(\w+)"', source))
-    assert named | {"setting", "tokens", *references._ADVICE} == set(kinds.KINDS)
-    assert tuple(Symptom) == kinds.SYMPTOMS
+    assert named | {"setting", "tokens", *references._ADVICE} == set(KINDS)
 
 
 def test_all_the_rows_of_a_report_share_one_float32_copy(monkeypatch):

@@ -6,8 +6,8 @@ import math
 import pytest
 
 from beamviz import Search, per_prefix
-from beamviz.record.phrases import rule_words, setting_words
-from beamviz.record.settings import is_grammar
+from beamviz.processors.grammars import is_grammar
+from beamviz.search.phrases import rule_words, setting_words
 from beamviz.text.numbers import probability
 from tests.support import tiny
 

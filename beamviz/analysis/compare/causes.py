@@ -13,8 +13,8 @@ from beamviz.analysis.compare.tokens import share_tokens
 from beamviz.analysis.references import model_changes, prompt_changes
 from beamviz.answers.base import plain
 from beamviz.answers.difference import CAUSE, CHANGES_TEXT, NO_EFFECT, NOT_TRIED, Difference, with_effects
+from beamviz.backends.idle_settings import IDLE, without_effect
 from beamviz.experiments import Call, Change, Experiment, Goal, Trial, minimize
-from beamviz.record.idle_settings import IDLE, without_effect
 from beamviz.record.record import Record
 from beamviz.search import Branch, score
 from beamviz.text.code import Unsaved, describe_code

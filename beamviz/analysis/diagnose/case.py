@@ -11,23 +11,25 @@ from typing import Any
 import numpy as np
 
 from beamviz.analysis.diagnose import symptoms as measures
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import NOT_CUT_OFF
-from beamviz.analysis.diagnose.symptoms import OF_THE_LIST, Output, Symptom
+from beamviz.analysis.diagnose.symptoms import OF_THE_LIST, Output
 from beamviz.analysis.expected import Judge
 from beamviz.analysis.remedies import longer_limit
 from beamviz.answers.difference import Difference
 from beamviz.backends.chat_template import ChatTemplate
+from beamviz.backends.idle_settings import IDLE
 from beamviz.backends.inspector import Inspector
 from beamviz.backends.protocol import Backend
 from beamviz.experiments import Call, Change
 from beamviz.processors.choices import Choices, choices_of
+from beamviz.processors.grammars import is_grammar
 from beamviz.record.entries import SURVIVING
-from beamviz.record.idle_settings import IDLE
-from beamviz.record.ranked_list import filler_count, filler_rows, masked_results
 from beamviz.record.record import Prompt, Record, attention_mask
-from beamviz.record.settings import MAX_STEPS, Settings, is_grammar
+from beamviz.record.settings import MAX_STEPS, Settings
 from beamviz.record.vocabulary import Vocabulary
 from beamviz.search import Branch, Overrides, ScoredText, run, score, start_rerun
+from beamviz.search.ranked_list import filler_count, filler_rows, masked_results
 from beamviz.text.code import as_keywords
 
 _CHANCE_OF_AGREEING = 0.01  # below this, samples that are all the same are no coincidence

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 
 from beamviz.analysis.diagnose.case import Case
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import Suspect
-from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.answers.difference import CAUSE, CHANGES_TEXT, NO_EFFECT, NOT_TRIED, Difference, with_effects
 from beamviz.experiments import Change
 from beamviz.experiments.rates import Rates

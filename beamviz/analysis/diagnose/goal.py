@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence, Set
 
 from beamviz.analysis.diagnose.case import Case
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import Suspect
-from beamviz.analysis.diagnose.symptoms import Symptom, loop_in
+from beamviz.analysis.diagnose.symptoms import loop_in
 from beamviz.experiments import Change, Goal
 from beamviz.search import Branch
 

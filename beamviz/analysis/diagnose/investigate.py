@@ -11,8 +11,8 @@ from beamviz.analysis.diagnose.case import Case
 from beamviz.analysis.diagnose.checks import suspects_in
 from beamviz.analysis.diagnose.findings import Conclusion, Diagnosis
 from beamviz.analysis.diagnose.goal import goal_without
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import Proof, Stage, Suspect, SuspectsByChange
-from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.experiments import Change, Experiment, Outcome, minimize
 from beamviz.experiments.calls import writes_otherwise
 from beamviz.search import RerunFailed

@@ -6,7 +6,7 @@ from enum import Enum, IntEnum, auto
 from functools import cached_property
 from typing import Any
 
-from beamviz.analysis.diagnose.symptoms import Symptom
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.answers.difference import Difference
 from beamviz.experiments import Change, Edit
 

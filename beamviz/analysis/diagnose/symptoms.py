@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
+
+from beamviz.analysis.diagnose.kinds import Symptom
 
 _SHORTEST_LOOP = 12  # tokens, in all rounds together
 _LONG_ROUND = 16  # tokens; a round this long need come only twice
@@ -20,25 +21,6 @@ _SHORTEST_GIBBERISH = 8
 _SURPRISE_ALONE, _SURPRISE_IF_RAISED, _RAISED_BY = 6.5, 3.7, 0.55
 _FORCED_NONSENSE = -13.0  # the log-probability, about two in a million, of a token that a rule made the only choice
 _UNLIKELY_END = -4.6  # the log-probability, 1%, of an EOS that the model did not mean
-
-
-class Symptom(StrEnum):
-    """What can be wrong with an output, worst first."""
-
-    NAN = "nan"
-    SPECIAL_TOKENS = "special_tokens"  # nothing but special or unknown tokens
-    EMPTY = "empty"
-    FILLER = "filler"  # a beam search has fewer results than it must return
-    MASKED = "masked"  # a result got through a finite mask
-    NOT_A_CHOICE = "not_a_choice"
-    REPEATS = "repeats"  # a ranked list has one text several times
-    GIBBERISH = "gibberish"
-    PAST_THE_END = "past_the_end"  # it goes on after the model has ended its turn
-    IDENTICAL_SAMPLES = "identical_samples"
-    LOOP = "loop"
-    ENDED_EARLY = "ended_early"  # a rule made the model end a text that it would have gone on with
-    UNEXPECTED = "unexpected"
-    CUT_OFF = "cut_off"
 
 
 #: These are about which texts a list holds. Doing without its beams or its constraint only hides them.

@@ -11,8 +11,8 @@ from beamviz.analysis.why_not.set_up import with_set_up
 from beamviz.analysis.why_not.verdicts import judge
 from beamviz.answers.explanation import Explanation
 from beamviz.processors.choices import choices_of
+from beamviz.processors.grammars import is_grammar
 from beamviz.record.entries import End
-from beamviz.record.settings import is_grammar
 from beamviz.search import Branch, endings
 from beamviz.search.nodes import allowed_tokens
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from beamviz.analysis.diagnose.case import Case
 from beamviz.analysis.diagnose.investigate import investigate
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import Stage
-from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.analysis.expected import Judge
 from beamviz.analysis.why_not.evidence import BrokenSetUp, Evidence
 from beamviz.search import Branch

@@ -12,8 +12,8 @@ from beamviz.backends.hf.inputs import modality_of
 from beamviz.backends.hf.keywords import CONFIG_NAMES, config_values
 from beamviz.backends.hf.loaded_model import LoadedModel
 from beamviz.backends.hf.loading import LOAD_OPTIONS
+from beamviz.backends.idle_settings import without_effect
 from beamviz.processors.choices import Choices
-from beamviz.record.idle_settings import without_effect
 from beamviz.record.settings import CODE, MAX_BEAMS, OWN, WARPERS, Setting, Settings, check_values
 from beamviz.record.vocabulary import WordList
 

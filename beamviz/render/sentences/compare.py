@@ -12,11 +12,11 @@ from beamviz.analysis.compare.searches import Differences, LostBeam, first_missi
 from beamviz.analysis.compare.tokens import Divergence, FlipCause, KlObstacle
 from beamviz.analysis.tracing import Trace
 from beamviz.answers.difference import Difference
-from beamviz.record.phrases import rule_words
 from beamviz.record.record import Record
 from beamviz.record.step import Hypothesis
 from beamviz.render.sentences.causes import models_sentence
 from beamviz.render.sentences.tokens import token_at
+from beamviz.search.phrases import rule_words
 from beamviz.text.code import brief
 from beamviz.text.html import literal
 from beamviz.text.numbers import percent, probability, share

@@ -6,12 +6,13 @@ from dataclasses import replace
 from beamviz.analysis.diagnose.case import Case
 from beamviz.analysis.diagnose.checks.ranking import list_fault
 from beamviz.analysis.diagnose.findings import Conclusion, Diagnosis
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import Stage, Suspect
-from beamviz.analysis.diagnose.symptoms import OF_THE_LIST, Symptom
+from beamviz.analysis.diagnose.symptoms import OF_THE_LIST
 from beamviz.answers.difference import NO_EFFECT, NOT_TRIED, Difference, described, listed
 from beamviz.backends.inspector import EVAL_MODE, FLOAT32, NO_ADAPTER, OWN_TOKENIZER
 from beamviz.experiments.changes import combined_settings
-from beamviz.record.phrases import setting_words
+from beamviz.search.phrases import setting_words
 from beamviz.text.code import as_keywords
 from beamviz.text.words import quote, without_folders
 

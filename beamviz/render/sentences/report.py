@@ -1,14 +1,25 @@
 """Put the causes that many rows share into words."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from beamviz.analysis.diagnose.findings import Diagnosis
 from beamviz.analysis.diagnose.many_rows import CompleteFix, SharedCause
-from beamviz.record.report import ReportCause
 from beamviz.render.sentences.diagnosis import finding_sentence, fix_advice
 from beamviz.text.words import count, listed_rows
 
 COMPLETE_FIX = "The complete fix:"
+
+
+@dataclass(frozen=True)
+class ReportCause:
+    """A cause that some `rows` share. `headline` says what it spoils, and `details` give the evidence and the fix."""
+
+    kind: str
+    setting: str | None
+    rows: tuple[int, ...]
+    headline: str
+    details: tuple[str, ...] = ()
 
 
 def report_cause(

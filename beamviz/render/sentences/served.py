@@ -5,8 +5,8 @@ from difflib import SequenceMatcher
 
 from beamviz.analysis.compare.served.calls import ServedComparison, ServedDifference
 from beamviz.analysis.compare.served.disagreement import MOST_BY_ROUNDING, Disagreement
-from beamviz.record.phrases import ORIGINS
 from beamviz.record.record import Record
+from beamviz.search.phrases import ORIGINS
 from beamviz.text.code import brief
 from beamviz.text.html import tinted
 from beamviz.text.words import count, quote

@@ -7,10 +7,10 @@ import numpy as np
 
 from beamviz.record.characters import readable
 from beamviz.record.entries import End, Fate, final_score
-from beamviz.record.phrases import rule_words
 from beamviz.record.record import Record
 from beamviz.record.step import Hypothesis, Step
 from beamviz.render.node_index import IndexedCandidate, node_index_of
+from beamviz.search.phrases import rule_words
 from beamviz.text.numbers import probability, written_scores
 from beamviz.text.words import PART_MARK, count, quote
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from beamviz.record.characters import unfinished_bytes
-from beamviz.record.phrases import token_words
 from beamviz.record.record import Record
+from beamviz.search.phrases import token_words
 from beamviz.text.words import decode_bytes, quote, with_base
 
 _MOST_MISSING_BYTES = 3  # a UTF-8 character has up to four

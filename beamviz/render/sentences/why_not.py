@@ -12,12 +12,12 @@ from beamviz.analysis.wanted import Adjustment
 from beamviz.analysis.why_not.evidence import BrokenSetUp, Evidence, GrammarChoice, Obstacle, WorkingFix
 from beamviz.analysis.why_not.replacing import Place
 from beamviz.answers.explanation import Explanation, Fix
-from beamviz.record.phrases import rule_words, setting_words, unlisted_words
+from beamviz.processors.grammars import is_grammar
 from beamviz.record.record import Record
-from beamviz.record.settings import is_grammar
 from beamviz.render.sentences.diagnosis import finding_sentence, fix_sentence
 from beamviz.render.sentences.sampling import unlucky_draw
 from beamviz.render.sentences.tokens import token_at
+from beamviz.search.phrases import rule_words, setting_words, unlisted_words
 from beamviz.strategies import Plan
 from beamviz.text.code import as_keywords
 from beamviz.text.numbers import bounded_probability, probability

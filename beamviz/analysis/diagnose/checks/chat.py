@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from beamviz.analysis.diagnose.case import Case
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, Proof, Stage, Suspect
-from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.backends.chat_template import MARK, ChatTemplate
 from beamviz.experiments import Edit
 from beamviz.text.words import quote

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator
 
 from beamviz.analysis.diagnose.case import Case
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import Proof, Stage, Suspect
-from beamviz.analysis.diagnose.symptoms import Symptom, loop_in, repeated_share
-from beamviz.record.phrases import ORIGINS, setting_words
+from beamviz.analysis.diagnose.symptoms import loop_in, repeated_share
+from beamviz.search.phrases import ORIGINS, setting_words
 from beamviz.text.numbers import probability
 from beamviz.text.words import count, quote
 

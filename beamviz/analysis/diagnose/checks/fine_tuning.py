@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from beamviz.analysis.diagnose.case import Case
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, Proof, Suspect
-from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.backends.chat_template import MARK
 from beamviz.backends.inspector import NO_ADAPTER, NoVariant
 from beamviz.backends.protocol import Backend

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from beamviz.analysis.diagnose.case import Case
 from beamviz.analysis.diagnose.checks.references import has_been_trained
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, Proof, Stage, Suspect
-from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.answers.difference import Difference
 from beamviz.backends.inspector import EVAL_MODE, FLOAT32, NO_ADAPTER, OWN_TOKENIZER, NoVariant
 from beamviz.backends.protocol import Backend

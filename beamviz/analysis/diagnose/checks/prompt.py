@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
 from beamviz.analysis.diagnose.case import Case
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, Proof, Suspect
-from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.experiments import Edit
 from beamviz.text.numbers import probability
 from beamviz.text.words import count, quote

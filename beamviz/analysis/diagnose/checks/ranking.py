@@ -8,13 +8,15 @@ import numpy as np
 import torch
 
 from beamviz.analysis.diagnose.case import Case
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, Proof, Stage, Suspect
-from beamviz.analysis.diagnose.symptoms import OF_THE_LIST, Symptom
+from beamviz.analysis.diagnose.symptoms import OF_THE_LIST
 from beamviz.processors.choices import Choices, choices_of
-from beamviz.record.phrases import setting_words
-from beamviz.record.ranked_list import filler_sentence, masked_sentence
-from beamviz.record.settings import WARPERS, is_grammar
+from beamviz.processors.grammars import is_grammar
+from beamviz.record.settings import WARPERS
 from beamviz.search.nodes import allowed_along
+from beamviz.search.phrases import setting_words
+from beamviz.search.ranked_list import filler_sentence, masked_sentence
 from beamviz.text.words import count, quote
 
 Tokens = tuple[int, ...]

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from beamviz.analysis.diagnose.case import Case
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, NOT_CUT_OFF, Proof, Stage, Suspect
-from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.analysis.references import kind_of, model_changes, prompt_changes
 from beamviz.answers.difference import Difference
 from beamviz.backends.inspector import EAGER, NoVariant

@@ -9,17 +9,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from beamviz.analysis.diagnose.case import Case
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, NOT_CUT_OFF, Proof, Stage, Suspect
-from beamviz.analysis.diagnose.symptoms import OF_THE_LIST, Symptom, loop_in
+from beamviz.analysis.diagnose.symptoms import OF_THE_LIST, loop_in
 from beamviz.analysis.remedies import Keywords, milder, switches, unusual_settings
+from beamviz.backends.idle_settings import without_effect
+from beamviz.processors.grammars import is_grammar
 from beamviz.processors.stateful.per_prefix import per_prefix
 from beamviz.record.entries import TOP_LOGPROBS_KEPT
-from beamviz.record.idle_settings import without_effect
-from beamviz.record.phrases import setting_words
 from beamviz.record.record import Record
-from beamviz.record.settings import WARPERS, is_grammar
+from beamviz.record.settings import WARPERS
 from beamviz.record.step import NextToken
 from beamviz.record.vocabulary import Vocabulary
+from beamviz.search.phrases import setting_words
 from beamviz.text.code import as_keywords
 from beamviz.text.numbers import probability
 from beamviz.text.words import count, quote

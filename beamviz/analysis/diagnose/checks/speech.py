@@ -8,8 +8,8 @@ from statistics import fmean
 import numpy as np
 
 from beamviz.analysis.diagnose.case import Case
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, Proof, Suspect
-from beamviz.analysis.diagnose.symptoms import Symptom
 from beamviz.backends.inspector import SpeechScores
 from beamviz.text.numbers import probability
 

@@ -25,8 +25,7 @@ from beamviz.backends.hf.inputs.chat import (
 from beamviz.backends.hf.loaded_model import LoadedModel
 from beamviz.backends.hf.pipelines import intercept_generate
 from beamviz.backends.hf.vocabulary import TokenizerVocabulary
-from beamviz.backends.user_call import PromptInput, is_chat
-from beamviz.record.phrases import PADDED_ON_THE_RIGHT
+from beamviz.backends.user_call import PADDED_ON_THE_RIGHT, PromptInput, is_chat
 from beamviz.record.record import Prompt
 from beamviz.record.settings import Settings
 from beamviz.record.step import Hypothesis

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection
+from enum import StrEnum
 
 NOT_CHECKED = "not_checked"
 #: The kinds of the built-in checks.
@@ -23,13 +24,30 @@ KINDS = (
     *("stateful_processor", "idle_rule", "rule_pressure", "setting", "constraint", "too_few_results"),
     *("ignored_eos", "unclosed_thinking", "loop", "cut_off"),
 )
-SYMPTOMS = (
-    *("nan", "special_tokens", "empty", "filler", "masked", "not_a_choice", "repeats", "gibberish", "past_the_end"),
-    *("identical_samples", "loop", "ended_early", "unexpected", "cut_off"),
-)
+
+
+class Symptom(StrEnum):
+    """What can be wrong with an output, worst first."""
+
+    NAN = "nan"
+    SPECIAL_TOKENS = "special_tokens"  # nothing but special or unknown tokens
+    EMPTY = "empty"
+    FILLER = "filler"  # a beam search has fewer results than it must return
+    MASKED = "masked"  # a result got through a finite mask
+    NOT_A_CHOICE = "not_a_choice"
+    REPEATS = "repeats"  # a ranked list has one text several times
+    GIBBERISH = "gibberish"
+    PAST_THE_END = "past_the_end"  # it goes on after the model has ended its turn
+    IDENTICAL_SAMPLES = "identical_samples"
+    LOOP = "loop"
+    ENDED_EARLY = "ended_early"  # a rule made the model end a text that it would have gone on with
+    UNEXPECTED = "unexpected"
+    CUT_OFF = "cut_off"
+
+
 #: What a finding may name as its setting, apart from the keywords of `generate` and the user's processors.
 OTHER_SETTINGS = ("adapter", "dtype", "tools", "add_generation_prompt", "continue_final_message")
-OWN_NAMES = frozenset({NOT_CHECKED, *KINDS, *SYMPTOMS, *OTHER_SETTINGS})
+OWN_NAMES = frozenset({NOT_CHECKED, *KINDS, *map(str, Symptom), *OTHER_SETTINGS})
 
 
 def unknown_name(name: str, known: Collection[str] = OWN_NAMES) -> ValueError:

@@ -1,11 +1,12 @@
-"""Phrases that many sentences share: counts, tokens and rules."""
+"""Name a search's tokens, settings and rules, as its notices and the answers about it do."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from beamviz.processors.grammars import grammar_library
 from beamviz.record.record import Record
-from beamviz.record.settings import Settings, grammar_library
+from beamviz.record.settings import Settings
 from beamviz.text.code import brief
 from beamviz.text.numbers import bounded_probability
 from beamviz.text.words import quote
@@ -19,8 +20,6 @@ ORIGINS = {
     "default": "generate's default",
     "beamviz": "beamviz's default",
 }
-
-PADDED_ON_THE_RIGHT = "The prompt is padded on the right, so the model continues the padding. Pad on the left."
 
 
 def token_words(record: Record, tokens: Sequence[int]) -> str:
