@@ -64,3 +64,21 @@ class ComparisonSummary(Answer):
 
     def __repr__(self) -> str:
         return f"Compared with {self.other}: {self.text}"
+
+
+@dataclass(frozen=True, repr=False)
+class TextComparison(Answer):
+    """What `compare` returns for a search and a text.
+
+    It has the `step` at which the text leaves the search, and the `margin` by which it lost there. `near_tie` says that
+    rounding could explain the difference: that margin is small and, in greedy decoding, no later token of the text
+    loses by more than a small margin either. `sentence` says all this in words.
+    """
+
+    step: int | None
+    margin: float | None
+    near_tie: bool
+    sentence: str
+
+    def __repr__(self) -> str:
+        return self.sentence

@@ -129,3 +129,31 @@ class Odds(Answer):
         """Show the odds as bars, followed by their sentences."""
         rows = "".join(odds.bar(odds.outcome) for odds in self.choices.values() or [self])
         return bars(rows) + "".join(f"<div>{literal(visible(line))}</div>" for line in self._lines())
+
+
+class OddsComparison(Answer):
+    """Two `Odds` side by side.
+
+    `difference` is B's estimate minus A's. `interval` is its 95% interval, which assumes that the two searches drew
+    independent samples.
+    """
+
+    _fields = ("odds", "difference", "interval")
+
+    def __init__(self, a: Odds, b: Odds) -> None:
+        self.odds = (a, b)
+        self.difference = b.estimate - a.estimate
+        below = math.hypot(b.estimate - b.interval[0], a.interval[1] - a.estimate)  # Newcombe (1998)
+        above = math.hypot(b.interval[1] - b.estimate, a.estimate - a.interval[0])
+        self.interval = (self.difference - below, self.difference + above)
+
+    def __repr__(self) -> str:
+        a, b = self.odds
+        low, high = self.interval
+        words = f"{a.outcome}: {share(a.estimate)} in A. {b.outcome}: {share(b.estimate)} in B."
+        words += f" The change is {100 * self.difference:+.1f} points ({100 * low:+.1f} to {100 * high:+.1f})."
+        return words + (" These samples cannot tell them apart." if low <= 0 <= high else "")
+
+    def html(self) -> str:
+        rows = "".join(odds.bar(f"{side}: {odds.setup}") for side, odds in zip("AB", self.odds, strict=True))
+        return f"{bars(rows)}<div>{literal(visible(repr(self)))}</div>"

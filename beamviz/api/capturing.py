@@ -10,6 +10,7 @@ from typing import Any, cast
 from beamviz.analysis.diagnose.case import Case
 from beamviz.analysis.diagnose.investigate import without_reruns
 from beamviz.analysis.diagnose.symptoms import Output
+from beamviz.answers.line import Line
 from beamviz.api.diagnosis import findings_of
 from beamviz.api.run_source import RunSource
 from beamviz.api.runs import Runs
@@ -29,7 +30,6 @@ from beamviz.capturing.stacks import dropped_by_program
 from beamviz.experiments import Call
 from beamviz.record.archive import encode_value
 from beamviz.record.settings import Settings
-from beamviz.render.runs_table import Line
 from beamviz.search import Branch, RerunFailed, run
 from beamviz.search.captured_steps import add_captured_steps
 

@@ -1,18 +1,14 @@
 """Make the `Findings` of a comparison between a good run and a bad one, or between many of each."""
 
-from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 
 from beamviz.analysis.compare.causes import RunCauses, find_causes
 from beamviz.analysis.references import kind_of
-from beamviz.answers.difference import merged
 from beamviz.answers.finding import Finding, Findings
 from beamviz.api.search import Search
 from beamviz.experiments import Change
 from beamviz.render.sentences.causes import cause_sentence, causes_summary
 from beamviz.search import Branch, run
-from beamviz.text.words import listed_rows
 
 
 def causes_between(good: Search, bad: Search) -> Findings:
@@ -21,25 +17,6 @@ def causes_between(good: Search, bad: Search) -> Findings:
         found = run(find_causes(good._branch.run_to_end(), bad._branch.run_to_end()))
     findings = [_finding(found, change, bad) for change in found.fix.changes] if found.fix else []
     return Findings(findings, (), causes_summary(found), None, found.call is not None, found.differences)
-
-
-def grouped_causes(by_row: Mapping[int, Findings], notes: list[str]) -> Findings:
-    """Group the causes of many rows, the commonest first. Each is shown by the first of its rows."""
-    groups: dict[tuple[str, str | None], dict[int, Finding]] = {}
-    unexplained: dict[str, list[int]] = {}
-    for row, findings in sorted(by_row.items()):
-        for finding in findings:
-            groups.setdefault((finding.kind, finding.setting), {})[row] = finding
-        if not findings:
-            unexplained.setdefault(findings.summary, []).append(row)
-    causes = []
-    for findings_by_row in sorted(groups.values(), key=lambda group: -len(group)):
-        row, first = next(iter(findings_by_row.items()))
-        sentence = f"It changes {listed_rows(list(findings_by_row))}. Row {row}: {first.sentence}"
-        causes.append(replace(first, sentence=sentence, rows=tuple(findings_by_row)))
-    summary = [f"In {listed_rows(rows)}: {words}" for words, rows in unexplained.items()]
-    differences = merged(each for findings in by_row.values() for each in findings.differences)
-    return Findings(causes, (), " ".join([*summary, *notes]), differences=differences)
 
 
 def _finding(found: RunCauses, change: Change, bad: Search) -> Finding:

@@ -1,6 +1,5 @@
 """`compare`, and the objects that it returns for two searches and for two `Odds`."""
 
-import math
 import os
 import warnings
 from collections.abc import Sequence
@@ -8,14 +7,14 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, overload
 
 from beamviz.analysis.compare import searches, tokens
-from beamviz.analysis.compare.other_engine import TextComparison, compare_with_text
+from beamviz.analysis.compare.other_engine import compare_with_text
 from beamviz.analysis.compare.served.calls import ServedComparison, ServedDifference
 from beamviz.analysis.compare.served.stages import compare_served
 from beamviz.analysis.expected import Expected
 from beamviz.answers.base import Answer, plain
-from beamviz.answers.comparison import ComparisonSummary, Rescoring
+from beamviz.answers.comparison import ComparisonSummary, Rescoring, TextComparison
 from beamviz.answers.finding import Finding, Findings
-from beamviz.answers.odds import Odds, bars
+from beamviz.answers.odds import Odds, OddsComparison
 from beamviz.api.causes import causes_between
 from beamviz.api.runs import Runs
 from beamviz.api.runs_comparison import RunsComparison, compare_runs
@@ -27,9 +26,7 @@ from beamviz.render.scene import Rival, View
 from beamviz.render.sentences.compare import ComparisonWording, missing_kl, text_comparison
 from beamviz.render.sentences.served import difference_sentence, side_by_side, summary
 from beamviz.search import Branch, Overrides, run, start_rerun
-from beamviz.text.html import literal
-from beamviz.text.numbers import share
-from beamviz.text.words import quote, visible
+from beamviz.text.words import quote
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -202,34 +199,6 @@ def _finding(local: Search, served: Search, difference: ServedDifference) -> Fin
         setting=difference.setting,
         _make_fixed=partial(owner._adopt_fixed, make_branch) if has_fix else None,
     )
-
-
-class OddsComparison(Answer):
-    """Two `Odds` side by side.
-
-    `difference` is B's estimate minus A's. `interval` is its 95% interval, which assumes that the two searches drew
-    independent samples.
-    """
-
-    _fields = ("odds", "difference", "interval")
-
-    def __init__(self, a: Odds, b: Odds) -> None:
-        self.odds = (a, b)
-        self.difference = b.estimate - a.estimate
-        below = math.hypot(b.estimate - b.interval[0], a.interval[1] - a.estimate)  # Newcombe (1998)
-        above = math.hypot(b.interval[1] - b.estimate, a.estimate - a.interval[0])
-        self.interval = (self.difference - below, self.difference + above)
-
-    def __repr__(self) -> str:
-        a, b = self.odds
-        low, high = self.interval
-        words = f"{a.outcome}: {share(a.estimate)} in A. {b.outcome}: {share(b.estimate)} in B."
-        words += f" The change is {100 * self.difference:+.1f} points ({100 * low:+.1f} to {100 * high:+.1f})."
-        return words + (" These samples cannot tell them apart." if low <= 0 <= high else "")
-
-    def html(self) -> str:
-        rows = "".join(odds.bar(f"{side}: {odds.setup}") for side, odds in zip("AB", self.odds, strict=True))
-        return f"{bars(rows)}<div>{literal(visible(repr(self)))}</div>"
 
 
 @overload

@@ -6,9 +6,9 @@ from beamviz.analysis.diagnose.checks import has_users_checks
 from beamviz.analysis.diagnose.findings import Conclusion
 from beamviz.analysis.diagnose.kinds import OWN_NAMES, Symptom, refuse_misspelled, unknown_name
 from beamviz.analysis.diagnose.suspect import Proof
+from beamviz.answers.line import Line
 from beamviz.backends.hf.resolve import check_names
 from beamviz.record.settings import CODE, SAMPLER_OFF
-from beamviz.render.runs_table import Line
 
 
 def read_ignored(ignore: Collection[str], lines: Iterable[Line]) -> frozenset[str]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from beamviz.answers.line import Line
 from beamviz.api.run_source import RunSource
 from beamviz.api.runs import Runs
 from beamviz.api.search import Device, Path, Search
@@ -14,7 +15,6 @@ from beamviz.backends.server.server import Server
 from beamviz.record import archive
 from beamviz.record.container import typed, unpack
 from beamviz.record.runs_archive import SavedRun, read_runs
-from beamviz.render.runs_table import Line
 from beamviz.search import resume
 from beamviz.text.code import Unsaved
 

@@ -14,6 +14,7 @@ from beamviz.analysis.diagnose.many_rows import CompleteFix, SharedCause
 from beamviz.analysis.diagnose.suspect import Proof
 from beamviz.analysis.expected import Judge
 from beamviz.answers.finding import Findings
+from beamviz.answers.line import Line
 from beamviz.api.diagnosis import findings_of
 from beamviz.api.ignoring import is_ignored, without_ignored
 from beamviz.api.report import ReportPart
@@ -23,7 +24,6 @@ from beamviz.backends.protocol import ModelChanged
 from beamviz.backends.server.connection import LimitReached, RequestCount, ServerError
 from beamviz.render.answers import other_notices
 from beamviz.render.report import ReportRow
-from beamviz.render.runs_table import Line
 from beamviz.render.sentences.diagnosis import finding_sentence, symptom_sentence, what_remains
 from beamviz.render.sentences.report import (
     ReportCause,

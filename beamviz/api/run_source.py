@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from beamviz.analysis.diagnose.case import Case
+from beamviz.answers.line import Line
 from beamviz.api.search import Search
 from beamviz.backends.server.connection import ServerError
 from beamviz.backends.server.server import Server
-from beamviz.render.runs_table import Line
 
 
 class NotAllowed(ValueError):

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, overload
 
 from beamviz.analysis.expected import Expected, read_expected_rows
+from beamviz.answers.line import Line
 from beamviz.api.ignoring import read_ignored
 from beamviz.api.report import Report
 from beamviz.api.report_maker import ReportMaker
@@ -16,7 +17,6 @@ from beamviz.backends.server.server import Server
 from beamviz.record.atomic import replacing
 from beamviz.record.runs_archive import SavedRun, runs_to_bytes
 from beamviz.render import runs_table
-from beamviz.render.runs_table import Line
 from beamviz.search.reruns import describe_failure
 from beamviz.text.words import listed_rows
 

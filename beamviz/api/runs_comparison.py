@@ -14,10 +14,11 @@ from beamviz.analysis.compare.runs import match_rows, rate_change
 from beamviz.analysis.expected import Expected, Judge, read_expected_rows
 from beamviz.answers.base import Answer
 from beamviz.answers.finding import Findings
-from beamviz.api.causes import causes_between, grouped_causes
+from beamviz.answers.line import Line
+from beamviz.api.causes import causes_between
 from beamviz.api.runs import Runs
 from beamviz.backends.server.connection import ServerError
-from beamviz.render.runs_table import Line
+from beamviz.render.sentences.causes import grouped_causes
 from beamviz.render.sentences.compare import divergence_words, missing_kl, rate_change_words
 from beamviz.text.words import count, listed_rows, quote
 

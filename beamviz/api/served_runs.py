@@ -9,6 +9,7 @@ import numpy as np
 
 from beamviz.analysis.diagnose.case import Case
 from beamviz.analysis.diagnose.symptoms import Output
+from beamviz.answers.line import Line
 from beamviz.api.run_source import NotAllowed, RunSource
 from beamviz.api.runs import Runs
 from beamviz.api.search import Path, Search
@@ -34,7 +35,6 @@ from beamviz.capturing.openai_requests import (
 )
 from beamviz.record.archive import encode_value
 from beamviz.record.record import CapturedOutput, Prompt
-from beamviz.render.runs_table import Line
 from beamviz.search import Branch
 from beamviz.search.randomness import NO_STATE
 from beamviz.text.words import quote

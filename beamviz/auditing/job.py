@@ -14,9 +14,8 @@ from typing import Any
 import torch
 
 from beamviz.analysis.why_not.explain import first_verdict, why_not
-from beamviz.auditing.journal import all_results
+from beamviz.auditing.journal import all_results, output_fields, returned_texts
 from beamviz.auditing.matching import CONTAINS, Match
-from beamviz.auditing.outputs import output_fields, returned_texts
 from beamviz.auditing.readers.rows import AuditRow, Source
 from beamviz.auditing.remedies import try_remedy
 from beamviz.backends.hf.tree_attention.tuning import repeatable_kernels

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from beamviz.auditing.job import Job
-from beamviz.auditing.outputs import shown_outputs
+from beamviz.auditing.journal import shown_outputs
 from beamviz.auditing.remedies import CauseTally
 from beamviz.auditing.summary import counted_cause
 from beamviz.record.record import Record

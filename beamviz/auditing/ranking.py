@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from beamviz.auditing.journal import all_results
-from beamviz.text.words import count
 
 #: What a row adds to each metric if its one reference has a certain rank.
 GAINS: dict[str, Callable[[int], float]] = {"hit": lambda rank: 1.0, "ndcg": lambda rank: 1 / math.log2(rank + 1)}
@@ -55,36 +54,3 @@ def summarise_ranking(entries: Iterable[dict[str, Any]], widths: Sequence[int], 
         "exact": metrics(ranks["exact"]) | {"unproved": unproved} if "exact" in ranks else None,
         "smallest_width": next((width for width in widths if rows and not lost[width]), None),
     }
-
-
-def ranking_rows(ranking: dict[str, Any]) -> list[tuple[str, list[str]]]:
-    """Give the rows that the ranking adds to the summary's table, each with a cell for every width."""
-    widths, k = ranking["widths"].values(), ranking["k"]
-    return [
-        (f"hit@{k}", [f"{each['hit']:.3f}" for each in widths]),
-        (f"NDCG@{k}", [f"{each['ndcg']:.3f}" for each in widths]),
-        ("lost hits" if _is_exact(ranking) else "lost hits, at most", [str(each["lost"]) for each in widths]),
-    ]
-
-
-def ranking_sentences(ranking: dict[str, Any]) -> list[str]:
-    """Give the exact ranking's figures, where hits were lost, and the width that is enough."""
-    sentences, k = [], ranking["k"]
-    if exact := ranking["exact"]:
-        sentences.append(f"The exact ranking has hit@{k} {exact['hit']:.3f} and NDCG@{k} {exact['ndcg']:.3f}.")
-        if exact["unproved"]:
-            sentences.append(f"It is not proved in {count(exact['unproved'], 'row')}; raise node_budget.")
-    for width, figures in ranking["widths"].items():
-        if figures["lost"]:
-            steps = ", ".join(f"{number} at step {step}" for step, number in sorted(figures["lost_at_step"].items()))
-            verb = "loses" if _is_exact(ranking) else "may lose"
-            sentences.append(f"Width {width} {verb} {count(figures['lost'], 'hit')}{steps and ': '}{steps}.")
-    if ranking["smallest_width"] is not None:
-        sentences.append(f"Of these widths, the smallest that loses no hit is {ranking['smallest_width']}.")
-    elif ranking["rows"]:
-        sentences.append("Try wider searches." if exact else "Try wider searches, or pass exact=True to be sure.")
-    return sentences
-
-
-def _is_exact(ranking: dict[str, Any]) -> bool:
-    return ranking["exact"] is not None and not ranking["exact"]["unproved"]

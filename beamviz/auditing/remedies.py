@@ -9,18 +9,12 @@ from beamviz.analysis.remedies import likeliest_cause, remedies
 from beamviz.analysis.tracing import result_rank
 from beamviz.analysis.why_not.evidence import Evidence
 from beamviz.answers.explanation import Explanation
-from beamviz.auditing.journal import describe_keywords
-from beamviz.auditing.outputs import returned_texts
+from beamviz.auditing.journal import describe_keywords, returned_texts
 from beamviz.experiments import Call, Change, Experiment, Goal, minimize
 from beamviz.record.archive import encode_value
+from beamviz.render.sentences.audit import _PROBLEMS
 from beamviz.search import Branch
 from beamviz.text.words import count
-
-_PROBLEMS = {
-    "num_beams": "the search loses a reference that scores better",
-    "max_new_tokens": "the reference is longer than the limit",
-    "do_sample": "the reference is not drawn",
-}
 
 
 async def try_remedy(branch: Branch, evidence: Evidence, matches: Callable[[str], bool] | None) -> dict[str, Any]:

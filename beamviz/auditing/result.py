@@ -11,18 +11,18 @@ import plotly.graph_objects as go
 
 from beamviz.answers.base import Answer
 from beamviz.api import Search
-from beamviz.auditing.chart import audit_figure, sweep_figure
 from beamviz.auditing.job import FIELDS, Job
-from beamviz.auditing.journal import Journal, describe_keywords
+from beamviz.auditing.journal import Journal, describe_keywords, shown_outputs
 from beamviz.auditing.metrics import Metric
-from beamviz.auditing.outputs import shown_outputs
 from beamviz.auditing.page import report_rows
 from beamviz.auditing.ranking import summarise_ranking
-from beamviz.auditing.spreadsheet import write_csv
-from beamviz.auditing.summary import as_text, summarise
-from beamviz.auditing.sweep import compare_settings, sweep_text
+from beamviz.auditing.summary import summarise
+from beamviz.auditing.sweep import compare_settings
 from beamviz.record.atomic import replacing
+from beamviz.render.audit_chart import audit_figure, sweep_figure
+from beamviz.render.dataframe import write_csv
 from beamviz.render.report import as_page
+from beamviz.render.sentences.audit import summary_text, sweep_text
 from beamviz.text.code import as_keywords
 from beamviz.text.html import literal
 from beamviz.text.words import count
@@ -71,7 +71,7 @@ class Audit(Answer):
             lines.append(f"With {as_keywords(self._job.grid[0])}:")
         for path, encoding in self.summary["encodings"].items():
             lines.append(f"{path} was read as {encoding}; if that is wrong, pass encoding=.")
-        lines.append(as_text(self.summary))
+        lines.append(summary_text(self.summary))
         if "sweep" in self.summary:
             lines += ["", *sweep_text(self.summary["sweep"])]
         return "\n".join(lines)

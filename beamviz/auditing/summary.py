@@ -5,17 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from beamviz.answers.explanation import VERDICTS
-from beamviz.auditing.journal import all_results
+from beamviz.auditing.journal import all_results, output_texts
 from beamviz.auditing.matching import CONTAINS, Match
-from beamviz.auditing.outputs import output_texts
-from beamviz.auditing.ranking import ranking_rows, ranking_sentences
 from beamviz.auditing.remedies import CauseTally
 from beamviz.backends.user_call import is_chat
+from beamviz.render.sentences.audit import ALL_VERDICTS
 from beamviz.text.words import count
 
-ALL_VERDICTS = (*VERDICTS, "error")
-_ALWAYS_SHOWN = ("found", "search_error", "model_error")
 _ERRORS_SHOWN = 3
 
 
@@ -135,30 +131,3 @@ def _advice(width: int, tally: Tally, match: Match | None) -> str:
     if verdicts["model_error"] - tally.contain_reference["model_error"] > (judged - verdicts["found"]) / 2:
         words.append("That is most of the misses: work on the model or the prompt.")
     return " ".join(words)
-
-
-def as_text(summary: dict[str, Any]) -> str:
-    """Write the summary as a small table and a few sentences."""
-    widths, rows = summary["widths"], summary["rows"]
-
-    def line(name: str, cells: Iterable[str]) -> str:
-        return f"{name:<20}" + "".join(f"{cell:>14}" for cell in cells)
-
-    lines = [line(count(rows, "row"), (f"width {width}" for width in widths))]
-    for verdict in ALL_VERDICTS:
-        counts = [tally["verdicts"][verdict] for tally in widths.values()]
-        if verdict in _ALWAYS_SHOWN or any(counts):
-            lines.append(line(verdict, (f"{n} ({n / rows:.1%})" for n in counts)))
-    for name, form in (("mean_score", ".3f"), ("mean_length", ".1f"), ("lost_better_outputs", "d")):
-        values = [tally[name] for tally in widths.values()]
-        lines.append(line(name.replace("_", " "), ("-" if value is None else format(value, form) for value in values)))
-    if ranking := summary.get("ranking"):
-        lines += [*(line(name, cells) for name, cells in ranking_rows(ranking)), " ".join(ranking_sentences(ranking))]
-    widest = widths[max(widths)]
-    if pruned_at_step := Counter(widest["pruned_at_step"]).most_common(3):
-        steps = ", ".join(f"step {step} ({count(n, 'row')})" for step, n in pruned_at_step)
-        lines.append(f"At width {max(widths)}, references fall most often at {steps}.")
-    if widest["banned_by"]:
-        bans = (f"{rule} ({count(n, 'row')})" for rule, n in widest["banned_by"].items())
-        lines.append(f"Banned by {', '.join(bans)}.")
-    return "\n".join([*lines, *summary["first_errors"], summary["advice"]])

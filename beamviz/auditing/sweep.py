@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from beamviz.auditing.languages import words
-from beamviz.auditing.metrics import Metric
-from beamviz.auditing.outputs import output_texts
+from beamviz.auditing.journal import output_texts
+from beamviz.auditing.metrics import Metric, words
 from beamviz.auditing.ranking import has_ranks
 from beamviz.backends.hf.resolve import check_names
 from beamviz.record.settings import check_values
@@ -151,27 +150,3 @@ def _conclusion(counts: np.ndarray, scores: np.ndarray, resampled: np.ndarray, n
         others += f"; and {len(close) - 3} more"
     rows = count(len(counts), "row")
     return {"advice": f"Too few rows to choose: {names[best]} leads, but {rows} cannot tell it from {others}."}
-
-
-def sweep_text(report: dict[str, Any]) -> list[str]:
-    """Format a report from `compare_settings` as the lines of a table."""
-    width = max((len(row["setting"]) for row in report["settings"]), default=0) + 2
-    score_width = max(8, len(report["metric"]) + 2)
-    has_samples = any(row["distinct_2"] is not None for row in report["settings"])
-    sample_columns = f"{'outputs':>9}{'distinct-2':>12}" if has_samples else ""
-    lines = [f"{'':<{width}}{sample_columns}{report['metric']:>{score_width}}   against the first (95%)"]
-    for index, row in enumerate(report["settings"]):
-        line = f"{row['setting']:<{width}}"
-        if has_samples:
-            diversity = "-" if row["distinct_2"] is None else f"{row['distinct_2']:.1%}"
-            line += f"{row['outputs']:>9}{diversity:>12}"
-        line += f"{row['score']:>{score_width}.2f}"
-        if index > 0:
-            low, high = row["interval"]
-            line += f"   {row['difference']:+.2f} ({low:+.2f} to {high:+.2f})"
-        lines.append(line)
-    if has_samples:
-        lines.append("distinct-2 is the share of the word pairs in a row's samples that are distinct.")
-    if report["note"]:
-        lines.append(report["note"])
-    return [*lines, report["advice"]]

@@ -59,7 +59,7 @@ def export(
 
 
 def _write_table(search: "Search", target: Path) -> None:
-    from beamviz.auditing.spreadsheet import write_csv
+    from beamviz.render.dataframe import write_csv
 
     table = search.to_dataframe().astype(object)
     # A spreadsheet would round a 64-bit key if it were a number, so keys are written as hexadecimal text.

@@ -8,8 +8,8 @@ import torch
 
 import beamviz
 from beamviz.analysis.diagnose import many_rows
+from beamviz.answers.line import Line
 from beamviz.experiments import Call
-from beamviz.render.runs_table import Line
 from tests.support import ROOT
 from tests.support.scripts import PROMPTS, SPOILED, WORDS, captured, counting_model
 

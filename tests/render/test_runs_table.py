@@ -2,7 +2,8 @@
 
 import pytest
 
-from beamviz.render.runs_table import Line, as_html
+from beamviz.answers.line import Line
+from beamviz.render.runs_table import as_html
 
 
 @pytest.mark.parametrize("lines", [[], [Line("a prompt", "an output", 1, None, ())]])

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from beamviz.analysis.tracing import Trace, measured_trace
 from beamviz.analysis.wanted import read_wanted
-from beamviz.answers.base import Answer
 from beamviz.search import Branch, ScoredText, run, score
 from beamviz.search.scoring import teacher_force_rules
 
@@ -35,24 +34,6 @@ class TextTrace(Trace):
     @property
     def near_tie(self) -> bool:
         return self.margin is not None and self.margin <= NEAR_TIE and not self.far_behind
-
-
-@dataclass(frozen=True, repr=False)
-class TextComparison(Answer):
-    """What `compare` returns for a search and a text.
-
-    It has the `step` at which the text leaves the search, and the `margin` by which it lost there. `near_tie` says that
-    rounding could explain the difference: that margin is small and, in greedy decoding, no later token of the text
-    loses by more than a small margin either. `sentence` says all this in words.
-    """
-
-    step: int | None
-    margin: float | None
-    near_tie: bool
-    sentence: str
-
-    def __repr__(self) -> str:
-        return self.sentence
 
 
 def compare_with_text(branch: Branch, text: str | list[int]) -> TextTrace:

@@ -1,13 +1,15 @@
 """Put into words why a bad run differs from a good one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from beamviz.analysis.compare.causes import RunCauses
 from beamviz.analysis.compare.served.calls import output_of
-from beamviz.answers.difference import Difference, described, listed
+from beamviz.answers.difference import Difference, described, listed, merged
+from beamviz.answers.finding import Finding, Findings
 from beamviz.experiments import Change
 from beamviz.render.sentences.diagnosis import other_differences
-from beamviz.text.words import quote
+from beamviz.text.words import listed_rows, quote
 
 
 def cause_sentence(found: RunCauses, change: Change) -> str:
@@ -73,3 +75,22 @@ def causes_summary(found: RunCauses) -> str:
 def models_sentence(differences: Sequence[Difference]) -> str:
     """Say how the model of B differs from that of A, before any experiment."""
     return f"The models differ in {listed(differences)}; causes tells what matters." if differences else ""
+
+
+def grouped_causes(by_row: Mapping[int, Findings], notes: list[str]) -> Findings:
+    """Group the causes of many rows, the commonest first. Each is shown by the first of its rows."""
+    groups: dict[tuple[str, str | None], dict[int, Finding]] = {}
+    unexplained: dict[str, list[int]] = {}
+    for row, findings in sorted(by_row.items()):
+        for finding in findings:
+            groups.setdefault((finding.kind, finding.setting), {})[row] = finding
+        if not findings:
+            unexplained.setdefault(findings.summary, []).append(row)
+    causes = []
+    for findings_by_row in sorted(groups.values(), key=lambda group: -len(group)):
+        row, first = next(iter(findings_by_row.items()))
+        sentence = f"It changes {listed_rows(list(findings_by_row))}. Row {row}: {first.sentence}"
+        causes.append(replace(first, sentence=sentence, rows=tuple(findings_by_row)))
+    summary = [f"In {listed_rows(rows)}: {words}" for words, rows in unexplained.items()]
+    differences = merged(each for findings in by_row.values() for each in findings.differences)
+    return Findings(causes, (), " ".join([*summary, *notes]), differences=differences)

@@ -6,11 +6,12 @@ from difflib import SequenceMatcher
 from wcwidth import iter_graphemes
 
 from beamviz.analysis.alignment import shared_length
-from beamviz.analysis.compare.other_engine import NEAR_TIE, TextComparison, TextTrace
+from beamviz.analysis.compare.other_engine import NEAR_TIE, TextTrace
 from beamviz.analysis.compare.runs import RateChange
 from beamviz.analysis.compare.searches import Differences, LostBeam, first_missing
 from beamviz.analysis.compare.tokens import Divergence, FlipCause, KlObstacle
 from beamviz.analysis.tracing import Trace
+from beamviz.answers.comparison import TextComparison
 from beamviz.answers.difference import Difference
 from beamviz.record.record import Record
 from beamviz.record.step import Hypothesis

@@ -6,8 +6,8 @@ from typing import Any
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from beamviz.auditing.summary import ALL_VERDICTS
 from beamviz.render import style
+from beamviz.render.sentences.audit import ALL_VERDICTS
 
 # One colour and one pattern for each of ALL_VERDICTS.
 _COLOURS = (style.GREEN, style.ORANGE, style.BLUE, style.RED, style.GREY, style.TEAL, style.INK, style.GREY, style.PINK)
