@@ -1,20 +1,16 @@
-"""Find why a row's reference was not returned, rerun it with the obvious remedy, and turn the reruns into advice."""
+"""Find why a row's reference was not returned, and rerun the row with the obvious remedy."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from beamviz.analysis.remedies import likeliest_cause, remedies
 from beamviz.analysis.tracing import result_rank
 from beamviz.analysis.why_not.evidence import Evidence
 from beamviz.answers.explanation import Explanation
-from beamviz.auditing.journal import describe_keywords, returned_texts
+from beamviz.auditing.journal import returned_texts
 from beamviz.experiments import Call, Change, Experiment, Goal, minimize
 from beamviz.record.archive import encode_value
-from beamviz.render.sentences.audit import _PROBLEMS
 from beamviz.search import Branch
-from beamviz.text.words import count
 
 
 async def try_remedy(branch: Branch, evidence: Evidence, matches: Callable[[str], bool] | None) -> dict[str, Any]:
@@ -68,59 +64,3 @@ def _gain(
         was_cut_off = len(old.tokens) >= branch.plan.max_steps
         is_better = cause == "max_new_tokens" and was_cut_off and len(new.tokens) > len(old.tokens)
     return "better" if is_better else "none"
-
-
-@dataclass
-class CauseTally:
-    """Counts the rows that have one cause, and what their reruns gained."""
-
-    rows: int = 0
-    tried: dict[str, Any] = field(default_factory=dict)
-    gains: Counter[str] = field(default_factory=Counter)
-
-    def add(self, result: dict[str, Any]) -> None:
-        """Count a row's result. If rows were rerun with different length limits, the highest is the one to advise."""
-        self.rows += 1
-        tried = result["tried_keywords"]
-        if result["gain"]:
-            self.gains[result["gain"]] += 1
-        if not tried:
-            return
-        # The length limit is the only remedy whose value depends on the row.
-        if not self.tried or (tried.get("max_new_tokens") or 0) > (self.tried.get("max_new_tokens") or 0):
-            self.tried = tried
-
-    def as_dict(self) -> dict[str, Any]:
-        """Return the counts as they appear in `Audit.summary`."""
-        return {
-            "rows": self.rows,
-            "tried": describe_keywords(self.tried),
-            "found": self.gains["found"],
-            "better": self.gains["better"],
-        }
-
-    def advice(self, cause: str, goal: str) -> str:
-        """Write a sentence of advice that claims no more than the reruns of these rows showed.
-
-        `goal` is what a rerun gave if its gain is ``found``, such as "the reference".
-        """
-        rows = count(self.rows, "row")
-        if cause == "model":
-            return f"In {rows} the model scores its own output above the reference, and no one setting is the cause."
-        problem = f"In {rows} {_PROBLEMS.get(cause, f'{cause} is in the way')}"
-        found, better = self.gains["found"], self.gains["better"]
-        if self.gains and not self.tried:
-            gain = f" With that put right, a rerun gave {goal} in {found} of them." if found else ""
-            return f"In {rows} the set-up is broken ({cause}), and their explanations say what to change.{gain}"
-        if not self.tried:
-            return f"{problem}."
-        tried = describe_keywords(self.tried)
-        improvement = (
-            "an output that goes on where it was cut off" if cause == "max_new_tokens" else "a better-scoring output"
-        )
-        gains = [f"{what} in {number}" for what, number in ((goal, found), (improvement, better)) if number]
-        if gains:
-            return f"{problem}: pass {tried}, which in a rerun gave {' and '.join(gains)} of them."
-        if cause == "max_new_tokens":
-            return f"{problem}: pass {tried} to have them judged; in a rerun it returned none of them."
-        return f"{problem}, but a rerun with {tried} gained nothing there."

@@ -14,15 +14,14 @@ from beamviz.api import Search
 from beamviz.auditing.job import FIELDS, Job
 from beamviz.auditing.journal import Journal, describe_keywords, shown_outputs
 from beamviz.auditing.metrics import Metric
-from beamviz.auditing.page import report_rows
 from beamviz.auditing.ranking import summarise_ranking
-from beamviz.auditing.summary import summarise
+from beamviz.auditing.summary import counted_cause, summarise
 from beamviz.auditing.sweep import compare_settings
 from beamviz.record.atomic import replacing
 from beamviz.render.audit_chart import audit_figure, sweep_figure
 from beamviz.render.dataframe import write_csv
-from beamviz.render.report import as_page
-from beamviz.render.sentences.audit import summary_text, sweep_text
+from beamviz.render.report import ReportRow, as_page
+from beamviz.render.sentences.audit import audit_cause, summary_text, sweep_text
 from beamviz.text.code import as_keywords
 from beamviz.text.html import literal
 from beamviz.text.words import count
@@ -54,7 +53,7 @@ class Audit(Answer):
     def __init__(self, job: Job, journal: Journal, metric: Metric | None, encodings: dict[str, str]) -> None:
         self._job = job
         self._journal = journal
-        self.summary = summarise(journal.entries(), job.widths, job.match, job.is_chat_model)
+        self.summary = summarise(journal.entries(), job)
         self.summary["encodings"] = encodings
         if job.list_length is not None:
             self.summary["ranking"] = summarise_ranking(journal.entries(), job.widths, job.list_length)
@@ -93,16 +92,21 @@ class Audit(Answer):
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the same table as CSV. Lists become JSON, and text that would be run as a formula is escaped."""
-        write_csv(path, _COLUMNS, (list(map(_as_csv_cell, cells)) for cells in self._records()))
+        write_csv(path, _COLUMNS, (list(map(_as_cell, cells)) for cells in self._records()))
 
     def to_html(self, path: str | os.PathLike[str], trees: int = 20) -> None:
         """Write the offline page of `Report.to_html`, for the greatest width and the first setting of the grid.
 
         The journal holds no trees, so the first `trees` rows that missed their reference are run again to draw theirs.
         """
-        causes, rows = report_rows(self._job, self._journal.entries(), lambda row: self.search(row).record, trees)
+        job, rows = self._job, list(self._report_rows(trees))
+        match = job.match.phrase if job.match else None
+        causes = [
+            audit_cause(cause, group, match, [row.number for row in rows if cause in row.kinds], len(rows))
+            for cause, group in self.summary["widths"][job.widths[-1]]["causes"].items()
+        ]
         found = sum(row.status == "found" for row in rows)
-        notes = [f"At width {max(self._job.widths)}, {found} of {count(len(rows), 'row')} passed."]
+        notes = [f"At width {job.widths[-1]}, {found} of {count(len(rows), 'row')} passed."]
         with replacing(path) as file:
             file.write(as_page(causes, notes, rows).encode(errors="replace"))
 
@@ -131,6 +135,18 @@ class Audit(Answer):
 
         return Explorer(self.search(row, num_beams, **settings))
 
+    def _report_rows(self, trees: int) -> Iterator[ReportRow]:
+        """Describe every row at the greatest width and the first setting. The first `trees` misses get their record."""
+        for number, entry in enumerate(self._journal.entries()):
+            result, record = entry["results"][len(self._job.widths) - 1], None
+            if trees > 0 and result["verdict"] not in ("found", "error"):
+                record = self.search(number).record
+                trees -= 1
+            output = (result | shown_outputs(result))["output"] or ""
+            sentences = (f"The reference is: {_as_cell(entry['reference'])}", result["error"] or result["explanation"])
+            kinds = tuple(filter(None, [counted_cause(entry, result, self._job)]))
+            yield ReportRow(number, _as_cell(entry["source"]), output, result["verdict"], kinds, sentences, record)
+
     def _records(self) -> Iterator[list[Any]]:
         for entry in self._journal.entries():
             for result in entry["results"]:
@@ -140,5 +156,6 @@ class Audit(Answer):
                 yield [cells.get(name) for name in _COLUMNS]
 
 
-def _as_csv_cell(value: object) -> object:
+def _as_cell(value: Any) -> Any:
+    """Messages, token ids and samples are shown as JSON."""
     return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value

@@ -1,11 +1,12 @@
 """Put an audit's summary into words: its table of verdicts, its advice, its ranked lists and its sweep."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from beamviz.answers.explanation import VERDICTS
-from beamviz.text.words import count
+from beamviz.render.sentences.report import ReportCause
+from beamviz.text.words import count, listed_rows
 
 ALL_VERDICTS = (*VERDICTS, "error")
 _ALWAYS_SHOWN = ("found", "search_error", "model_error")
@@ -99,3 +100,54 @@ def sweep_text(report: dict[str, Any]) -> list[str]:
     if report["note"]:
         lines.append(report["note"])
     return [*lines, report["advice"]]
+
+
+def audit_advice(width: int, totals: dict[str, Any], match: str | None) -> str:
+    """Advise on the `totals` of one width. `match` is the `Match.phrase` of the audit's test, if it has one."""
+    verdicts = totals["verdicts"]
+    found, judged = verdicts["found"], sum(verdicts.values()) - verdicts["error"]
+    if not judged:
+        return "No row could be judged."
+    if found == judged:
+        return f"At width {width} every {'row has a match' if match else 'reference is found'}."
+    if match:
+        words = [f"At width {width}, an output {match} in {found} of {count(judged, 'row')}."]
+    else:
+        words = [f"At width {width}, the search finds {found} of {count(judged, 'reference')}."]
+    if totals["contain_reference"]:
+        words.append(
+            f"In {count(totals['contain_reference'], 'row')} the output contains the reference among other words, "
+            'as a chat answer often does: pass match="contains" (--match contains) to count that as found.'
+        )
+    words += [_cause_advice(cause, group, match) for cause, group in totals["causes"].items()]
+    if totals["causes"].get("model", {"rows": 0})["rows"] > (judged - found) / 2:
+        words.append("That is most of the misses: work on the model or the prompt.")
+    return " ".join(words)
+
+
+def audit_cause(cause: str, group: dict[str, Any], match: str | None, rows: Sequence[int], total: int) -> ReportCause:
+    """Word one of the summary's causes for the page of a report. It has these `rows`, out of a `total`."""
+    headline = f"{'The model' if cause == 'model' else cause} loses {len(rows)} of {count(total, 'row')}."
+    details = (_cause_advice(cause, group, match), f"It affects {listed_rows(rows)}.")
+    return ReportCause(cause, None, tuple(rows), headline, details)
+
+
+def _cause_advice(cause: str, group: dict[str, Any], match: str | None) -> str:
+    """Write a sentence of advice that claims no more than the reruns of a cause's rows showed."""
+    rows, goal = count(group["rows"], "row"), "a match" if match else "the reference"
+    found, tried = group["found"], group["tried"]
+    if cause == "model":
+        return f"In {rows} the model scores its own output above the reference, and no one setting is the cause."
+    if group["reruns"] and not tried:
+        gain = f" With that put right, a rerun gave {goal} in {found} of them." if found else ""
+        return f"In {rows} the set-up is broken ({cause}), and their explanations say what to change.{gain}"
+    problem = f"In {rows} {_PROBLEMS.get(cause, f'{cause} is in the way')}"
+    if not tried:
+        return f"{problem}."
+    better = "an output that goes on where it was cut off" if cause == "max_new_tokens" else "a better-scoring output"
+    gains = [f"{what} in {number}" for what, number in ((goal, found), (better, group["better"])) if number]
+    if gains:
+        return f"{problem}: pass {tried}, which in a rerun gave {' and '.join(gains)} of them."
+    if cause == "max_new_tokens":
+        return f"{problem}: pass {tried} to have them judged; in a rerun it returned none of them."
+    return f"{problem}, but a rerun with {tried} gained nothing there."
