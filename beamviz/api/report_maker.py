@@ -1,75 +1,62 @@
 """The work of a report: open each row, experiment on it, and decide whether it passed, failed or was not checked."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from beamviz.analysis.diagnose import many_rows
 from beamviz.analysis.diagnose.case import Case
-from beamviz.analysis.diagnose.findings import Conclusion, Diagnosis
+from beamviz.analysis.diagnose.checks import has_users_checks
+from beamviz.analysis.diagnose.findings import Diagnosis
 from beamviz.analysis.diagnose.investigate import without_reruns
-from beamviz.analysis.diagnose.kinds import Symptom
+from beamviz.analysis.diagnose.kinds import OWN_NAMES, refuse_misspelled, unknown_name
 from beamviz.analysis.diagnose.many_rows import CompleteFix, SharedCause
-from beamviz.analysis.diagnose.suspect import Proof
+from beamviz.analysis.diagnose.outcomes import Row, is_ignored_cause
 from beamviz.analysis.expected import Judge
 from beamviz.answers.finding import Findings
 from beamviz.answers.line import Line
 from beamviz.api.diagnosis import findings_of
-from beamviz.api.ignoring import is_ignored, without_ignored
 from beamviz.api.report import ReportPart
 from beamviz.api.run_source import NotAllowed, RowSearches
 from beamviz.api.search import Search
+from beamviz.backends.hf.resolve import check_names
 from beamviz.backends.protocol import ModelChanged
 from beamviz.backends.server.connection import LimitReached, RequestCount, ServerError
+from beamviz.record.settings import CODE, SAMPLER_OFF
 from beamviz.render.answers import other_notices
 from beamviz.render.report import ReportRow
-from beamviz.render.sentences.diagnosis import finding_sentence, symptom_sentence, what_remains
 from beamviz.render.sentences.report import (
     ReportCause,
     complete_fix_sentence,
     dismissed_cause,
+    ignored_cause,
     more_requests,
+    open_questions,
     report_cause,
+    why_not_checked,
 )
 from beamviz.search import run
 from beamviz.search.progress import progress_bar
 from beamviz.search.reruns import describe_failure
-from beamviz.text.words import count, listed_rows
+from beamviz.text.words import count
 
 _MODEL_CHANGED = "The model has changed since the call."
 _NOT_SAMPLED = "Experiments stop after a sample of rows in which a cause is found."
-_MOST_HINTS = 3
 _REQUESTS_FOR_A_FAILURE = 20  # an allowance for the reruns of one served row, which has not been measured
 
 
-@dataclass(eq=False)
-class _Row:
-    """One row, with all that is known of it so far.
+@dataclass(eq=False, kw_only=True)
+class _Row(Row):
+    """A `Row`, with the means to find out more.
 
-    Attributes
-    ----------
-    server
-        The count of requests to the server that would be asked about it, which all models at one address share.
-    diagnosis
-        At first it holds what the output alone shows. That of the search replaces it, and then that of the experiments.
-    gap
-        Why the row cannot pass, if something that it needed could not be done.
-    no_reruns
-        Why no experiment was made. That keeps the row from passing only if a check suspects it.
-    wants_requests
-        Whether more could be found out if the user allowed more requests.
+    `server` counts the requests to the server that would be asked about it, which all models at one address share.
+    `wants_requests` says that more could be found out if the user allowed more requests.
     """
 
-    number: int
     line: Line
-    judge: Judge | None
     server: RequestCount | None
     search: Search | None = None
-    diagnosis: Diagnosis | None = None
-    is_investigated: bool = False
-    gap: str | None = None
-    no_reruns: str | None = None
     wants_requests: bool = False
 
 
@@ -92,7 +79,8 @@ class ReportMaker:
         for number, line in self.lines.items():
             server = self.searches.source.server(number)
             requests = None if server is None else server._connection.count
-            self._rows[number] = _Row(number, line, None if judges is None else judges[number], requests)
+            judge = None if judges is None else judges[number]
+            self._rows[number] = _Row(number, judge, self.ignored, line=line, server=requests)
         counts = {row.server: row.server.sent for row in self._rows.values() if row.server is not None}
         interrupted = False
         # The bar counts each row that is opened, each row that gets experiments, and the final trial of the fixes.
@@ -105,7 +93,7 @@ class ReportMaker:
                 interrupted = True
                 for row in self._rows.values():
                     if not row.is_investigated:
-                        row.gap = row.gap or "The report was interrupted."
+                        row.failure = row.failure or "The report was interrupted."
             return self._part(sum(each.sent - before for each, before in counts.items()), bool(counts), interrupted)
 
     def _in_groups(self) -> list[list[_Row]]:
@@ -117,7 +105,7 @@ class ReportMaker:
         for row in self._rows.values():
             if self.searches.source.is_served(row.number):
                 self._judge_output(row)
-            can_wait = row.server is not None and not self._problems(row)
+            can_wait = row.server is not None and not row.problems
             groups.setdefault((can_wait, row.server), []).append(row)
         for (can_wait, _), rows in groups.items():
             if can_wait:
@@ -129,7 +117,7 @@ class ReportMaker:
         try:
             case = self.searches.source.case(row.number)
         except ValueError as error:
-            row.gap = row.gap or str(error)
+            row.failure = row.failure or str(error)
             return
         row.diagnosis = Diagnosis(replace(case, expected=row.judge))
 
@@ -150,7 +138,7 @@ class ReportMaker:
             if isinstance(result, Diagnosis):
                 row.diagnosis, row.is_investigated, row.no_reruns = result, True, None
             else:
-                row.gap = describe_failure(result)
+                row.failure = describe_failure(result)
             del cases[number]
             advance()
 
@@ -182,7 +170,7 @@ class ReportMaker:
             row.no_reruns = describe_failure(reason)
             row.wants_requests = isinstance(reason, NotAllowed)
             if not is_served:
-                row.gap = row.no_reruns
+                row.failure = row.no_reruns
                 self._judge_output(row)
         if row.search is None and row.server is not None:
             with suppress(ValueError):
@@ -205,7 +193,7 @@ class ReportMaker:
         row.no_reruns, row.wants_requests = str(error), isinstance(error, LimitReached)
         server = self.searches.source.server(row.number)
         if server is not None and server._is_known_to_be_allowed and not row.wants_requests:
-            row.gap = row.no_reruns
+            row.failure = row.no_reruns
 
     def _check_without_reruns(self, row: _Row, search: Search, example: str | None) -> Case | None:
         """Run the checks that need no model, and return the row's case if it can have experiments too."""
@@ -238,43 +226,15 @@ class ReportMaker:
                 self._fixes += filter(None, [run(many_rows.complete_fix(causes, usable), reuse_logits=False)])
             except ServerError as error:
                 for number in (number for cause in causes for number in cause.conclusions):
-                    self._rows[number].gap = f"Its fix was not tried on the other rows. {error}"
+                    self._rows[number].failure = f"Its fix was not tried on the other rows. {error}"
 
     def _diagnoses(self) -> dict[int, Diagnosis]:
         return {number: row.diagnosis for number, row in self._rows.items() if row.diagnosis is not None}
 
     def _grouped(self) -> list[SharedCause]:
-        return [cause for cause in many_rows.group_by_cause(self._diagnoses()) if not self._is_ignored(cause)]
-
-    def _is_ignored(self, cause: SharedCause) -> bool:
-        """Rows may report one setting under different kinds, and any of those ignores it."""
-        conclusions = cause.conclusions.values()
-        is_named = any(self.ignored & {each.suspect.kind, each.suspect.setting} for each in conclusions)
-        return is_named or all(is_ignored(each, self.ignored) for each in conclusions)
-
-    def _problems(self, row: _Row) -> set[Symptom]:
-        """The symptoms that count against a row, apart from those that are ignored or have an ignored cause."""
-        if row.diagnosis is None:
-            return set()
-        problems = without_ignored(row.diagnosis.case.problems, self.ignored)
-        for cause in row.diagnosis.causes:
-            if is_ignored(cause, self.ignored):
-                problems -= cause.explained
-        return problems
-
-    def _gap(self, row: _Row) -> str | None:
-        """Say what could not be done that might have shown a fault in a row."""
-        if row.gap is not None or row.diagnosis is None:
-            return row.gap
-        untried = list(row.diagnosis.not_tried.items())
-        if not row.is_investigated:
-            mistakes = [each for each in row.diagnosis.by_suspect if each.proof is Proof.CHANGES_OUTPUT]
-            untried += [(suspect, row.no_reruns or "") for suspect in mistakes]
-        for suspect, reason in untried:
-            if not is_ignored(Conclusion(suspect, False), self.ignored):
-                sentence = reason[:1].upper() + reason[1:].rstrip(".")
-                return f"The rerun for {suspect.setting or suspect.kind} could not be made. {sentence}."
-        return None
+        return [
+            cause for cause in many_rows.group_by_cause(self._diagnoses()) if not is_ignored_cause(cause, self.ignored)
+        ]
 
     def _part(self, requests: int, has_servers: bool, interrupted: bool) -> ReportPart:
         diagnoses = self._diagnoses()
@@ -302,7 +262,11 @@ class ReportMaker:
         rows = [self._report_row(row, findings.get(row.number), causes) for row in self._rows.values()]
         if interrupted:
             notes.append(f"The report was interrupted, after experiments on {count(len(investigated), 'row')}.")
-        notes += self._notes(causes)
+        found = many_rows.group_by_cause(diagnoses)
+        notes += [ignored_cause(cause) for cause in found if is_ignored_cause(cause, self.ignored)]
+        notes += open_questions(list(self._rows.values()), {number for cause in causes for number in cause.rows})
+        if waiting := [row for row in self._rows.values() if row.wants_requests]:
+            notes.append(more_requests(len(waiting), sum(map(self._requests_needed, waiting))))
         if has_servers:
             notes.append(f"This report sent {count(requests, 'request')} of its own.")
         notes += [complete_fix_sentence(fix, diagnoses) for fix in self._fixes if len(fix.causes) > 1]
@@ -310,51 +274,12 @@ class ReportMaker:
 
     def _report_row(self, row: _Row, findings: Findings | None, causes: list[ReportCause]) -> ReportRow:
         kinds = tuple(dict.fromkeys(cause.kind for cause in causes if row.number in cause.rows))
-        gap = self._gap(row)
-        status = "failed" if kinds or self._problems(row) else "passed" if gap is None else "not checked"
+        status = row.status(has_cause=bool(kinds))
         notices = row.line.notices if row.search is None else other_notices(row.search.record, findings or [])
-        sentences = (*map(repr, findings or ()), *filter(None, [gap]), *notices)
+        sentences = (*map(repr, findings or ()), *filter(None, [why_not_checked(row)]), *notices)
         output = row.line.output or row.line.spelled
         record = None if row.search is None else row.search.record
         return ReportRow(row.number, row.line.prompt, output, status, kinds, sentences, record, row.line.location)
-
-    def _notes(self, causes: list[ReportCause]) -> list[str]:
-        """Say what the report leaves open."""
-        notes = []
-        for cause in many_rows.group_by_cause(self._diagnoses()):
-            if self._is_ignored(cause):
-                rows = count(len(cause.conclusions), "row")
-                notes.append(f"{cause.suspect.kind} was found in {rows}, and is ignored.")
-
-        with_cause = {number for cause in causes for number in cause.rows}
-        templates: dict[tuple[str, str], list[int]] = {}  # the rows of each note, by the words before and after them
-        hints: dict[str, str] = {}  # one of each kind
-        for number, row in self._rows.items():
-            problems, gap = self._problems(row), self._gap(row)
-            if problems and number not in with_cause:
-                opening = "No cause was found for" if row.is_investigated else "No cause was looked for in"
-                templates.setdefault((opening, f" ({', '.join(sorted(problems))})."), []).append(number)
-                for sentence in self._hints(row):
-                    hints.setdefault(sentence.partition(":")[0], f"Row {number}: {sentence}")
-            if gap is not None:
-                opening = "Not fully checked:" if problems or number in with_cause else "Not checked:"
-                templates.setdefault((opening, f". {gap}"), []).append(number)
-            elif row.no_reruns is not None:
-                templates.setdefault(("No rerun was made for", f". {row.no_reruns}"), []).append(number)
-        notes += [f"{opening} {listed_rows(numbers)}{ending}" for (opening, ending), numbers in templates.items()]
-        notes += list(hints.values())[:_MOST_HINTS]
-        if waiting := [row for row in self._rows.values() if row.wants_requests]:
-            notes.append(more_requests(len(waiting), sum(map(self._requests_needed, waiting))))
-        return notes
-
-    def _hints(self, row: _Row) -> list[str]:
-        """Say what is known of a row that failed with no cause: the error of `expected`, and what helped."""
-        assert row.diagnosis is not None
-        case, hints = row.diagnosis.case, [what_remains(row.diagnosis)]
-        if row.judge is not None and row.judge.error(case.output_text):
-            hints.append(symptom_sentence(case, Symptom.UNEXPECTED))
-        hints += [finding_sentence(case, each) for each in row.diagnosis.conclusions if each.is_workaround]
-        return list(filter(None, hints))
 
     def _requests_needed(self, row: _Row) -> int:
         """Estimate the requests that a served row would take: one for each token that has no log-probability yet."""
@@ -363,4 +288,22 @@ class ReportMaker:
         case = row.diagnosis.case
         is_sampled_without_scores = row.search is None and row.line.settings.get("temperature") != 0
         opening = sum(len(output.tokens) for output in case.outputs) if is_sampled_without_scores else 2
-        return opening + (_REQUESTS_FOR_A_FAILURE if self._problems(row) else 0)
+        return opening + (_REQUESTS_FOR_A_FAILURE if row.problems else 0)
+
+
+def read_ignored(ignore: Collection[str], lines: Iterable[Line]) -> frozenset[str]:
+    """Check that each name is one that a report on these rows could use."""
+    names = frozenset({ignore} if isinstance(ignore, str) else ignore)
+    known = {*OWN_NAMES, *SAMPLER_OFF}
+    for line in lines:
+        for setting in CODE:
+            if isinstance(code := line.settings.get(setting), dict):
+                known |= set(code["code"].split(", "))
+    for name in sorted(names - known):
+        refuse_misspelled(name)
+        try:
+            check_names({name: None})
+        except (ValueError, TypeError):
+            if not has_users_checks():  # their kinds are known only once they have been found
+                raise unknown_name(name, known) from None
+    return names

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, overload
 
 from beamviz.analysis.expected import Expected, read_expected_rows
 from beamviz.answers.line import Line
-from beamviz.api.ignoring import read_ignored
 from beamviz.api.report import Report
-from beamviz.api.report_maker import ReportMaker
+from beamviz.api.report_maker import ReportMaker, read_ignored
 from beamviz.api.run_source import RowSearches, RunSource
 from beamviz.api.search import NoticeWarning, Path, Search
 from beamviz.backends.server.server import Server

@@ -11,10 +11,9 @@ import numpy as np
 import torch
 
 from beamviz.api.capturing import CapturedRows
-from beamviz.api.ignoring import read_ignored
 from beamviz.api.loading import load
 from beamviz.api.report import Report, ReportPart
-from beamviz.api.report_maker import ReportMaker
+from beamviz.api.report_maker import ReportMaker, read_ignored
 from beamviz.api.run_source import RowSearches
 from beamviz.api.runs import Runs
 from beamviz.api.runs_comparison import RunsComparison, compare_runs

@@ -1,13 +1,16 @@
 """Put the causes that many rows share into words."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from beamviz.analysis.diagnose.findings import Diagnosis
+from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.many_rows import CompleteFix, SharedCause
-from beamviz.render.sentences.diagnosis import finding_sentence, fix_advice
+from beamviz.analysis.diagnose.outcomes import Row
+from beamviz.render.sentences.diagnosis import finding_sentence, fix_advice, symptom_sentence, what_remains
 from beamviz.text.words import count, listed_rows
 
+_MOST_HINTS = 3
 COMPLETE_FIX = "The complete fix:"
 
 
@@ -50,6 +53,49 @@ def dismissed_cause(cause: SharedCause) -> str:
     if cause.is_refuted:
         return f"{subject} seemed to spoil {helped}, but that did not hold when it was run as generate runs it."
     return f"{subject} is not counted as a cause: changing it helps {helped} and harms {cause.harmed}."
+
+
+def ignored_cause(cause: SharedCause) -> str:
+    """Say that a cause was found which the user has asked not to count."""
+    return f"{cause.suspect.kind} was found in {count(len(cause.conclusions), 'row')}, and is ignored."
+
+
+def why_not_checked(row: Row) -> str | None:
+    """Say what could not be done that might have shown a fault in a row."""
+    if row.failure is not None or not row.untried:
+        return row.failure
+    suspect, reason = row.untried[0]
+    sentence = reason[:1].upper() + reason[1:].rstrip(".")
+    return f"The rerun for {suspect.setting or suspect.kind} could not be made. {sentence}."
+
+
+def open_questions(rows: Sequence[Row], with_cause: Set[int]) -> list[str]:
+    """Say which rows failed without a cause, and which were not checked. `with_cause` has the numbers of the others."""
+    templates: dict[tuple[str, str], list[int]] = {}  # the rows of each note, by the words before and after them
+    hints: dict[str, str] = {}  # one of each kind
+    for row in rows:
+        if row.problems and row.number not in with_cause:
+            opening = "No cause was found for" if row.is_investigated else "No cause was looked for in"
+            templates.setdefault((opening, f" ({', '.join(sorted(row.problems))})."), []).append(row.number)
+            for sentence in _hints(row):
+                hints.setdefault(sentence.partition(":")[0], f"Row {row.number}: {sentence}")
+        if (reason := why_not_checked(row)) is not None:
+            opening = "Not fully checked:" if row.problems or row.number in with_cause else "Not checked:"
+            templates.setdefault((opening, f". {reason}"), []).append(row.number)
+        elif row.no_reruns is not None:
+            templates.setdefault(("No rerun was made for", f". {row.no_reruns}"), []).append(row.number)
+    notes = [f"{opening} {listed_rows(numbers)}{ending}" for (opening, ending), numbers in templates.items()]
+    return notes + list(hints.values())[:_MOST_HINTS]
+
+
+def _hints(row: Row) -> list[str]:
+    """Say what is known of a row that failed with no cause: the error of `expected`, and what helped."""
+    assert row.diagnosis is not None
+    case, hints = row.diagnosis.case, [what_remains(row.diagnosis)]
+    if row.judge is not None and row.judge.error(case.output_text):
+        hints.append(symptom_sentence(case, Symptom.UNEXPECTED))
+    hints += [finding_sentence(case, each) for each in row.diagnosis.conclusions if each.is_workaround]
+    return list(filter(None, hints))
 
 
 def more_requests(rows: int, requests: int) -> str:
