@@ -13,7 +13,7 @@ from beamviz.backends.loading import load_backend
 from beamviz.backends.protocol import Backend, Fingerprint
 from beamviz.backends.server.server import Server
 from beamviz.record import archive
-from beamviz.record.container import typed, unpack
+from beamviz.record.container import unpack
 from beamviz.record.runs_archive import SavedRun, read_runs
 from beamviz.search import resume
 from beamviz.text.code import Unsaved
@@ -40,7 +40,6 @@ def load(path: Path, model: Any = None, tokenizer: Any = None, device: Device = 
     with archive.reporting_damage(path):
         if "runs" in document:
             runs, notices = read_runs(document, arrays)
-            lines = [typed(run.line, Line) for run in runs]
             archives = [saved for run in runs for saved in run.archives]
         else:
             archives = archive.read_archives(document, arrays)
@@ -62,7 +61,7 @@ def load(path: Path, model: Any = None, tokenizer: Any = None, device: Device = 
         if "choices" in code:
             code["choices"] = backend.read_choices(code["choices"])
     if "runs" in document:
-        return Runs(_SavedRows(runs, lines, notices, backend, code))
+        return Runs(_SavedRows(runs, notices, backend, code))
     return _open_search(archives, backend, code)
 
 
@@ -72,13 +71,11 @@ class _SavedRows(RunSource):
     def __init__(
         self,
         runs: list[SavedRun],
-        lines: list[Line],
         notices: tuple[str, ...],
         backend: Backend | None,
         code: Mapping[str, Any],
     ) -> None:
         self._runs = runs
-        self._lines = lines
         self._notices = notices
         self._backend = backend
         self._code = code
@@ -88,7 +85,7 @@ class _SavedRows(RunSource):
         return len(self._runs)
 
     def lines(self) -> list[Line]:
-        return list(self._lines)
+        return [run.line for run in self._runs]
 
     def notices(self) -> tuple[str, ...]:
         return self._notices
@@ -96,7 +93,7 @@ class _SavedRows(RunSource):
     def open(self, index: int) -> Search:
         saved = self._runs[index]
         if not saved.archives or saved.probe_row is None:
-            raise ValueError(self._lines[index].problem)
+            raise ValueError(saved.line.problem)
         if self._backend is not None and saved.probe_row not in self._fingerprints:
             resume.check_model(self._runs[saved.probe_row].archives[0], self._backend)
             self._fingerprints[saved.probe_row] = self._backend.take_fingerprint()

@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
 from beamviz.analysis.expected import Expected, read_expected_rows
@@ -149,9 +149,9 @@ class Runs(Sequence[Search]):
             except (ValueError, RuntimeError, MemoryError) as error:
                 problem = line.problem or describe_failure(error.__cause__ or error)
                 without_tree.setdefault(problem, []).append(index)
-                saved.append(SavedRun(asdict(replace(line, problem=problem)), [], None))
+                saved.append(SavedRun(replace(line, problem=problem), [], None))
             else:
-                saved.append(SavedRun(asdict(line), archives, probed.setdefault(model, index)))
+                saved.append(SavedRun(line, archives, probed.setdefault(model, index)))
         with replacing(path) as file:
             file.write(runs_to_bytes(saved, self.notices))
         for problem, rows in without_tree.items():

@@ -2,90 +2,28 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from difflib import SequenceMatcher
+from dataclasses import replace
 from functools import cached_property
-from itertools import zip_longest
 from statistics import fmean
 from typing import TYPE_CHECKING
 
 from beamviz.analysis.compare import tokens
-from beamviz.analysis.compare.runs import match_rows, rate_change
-from beamviz.analysis.expected import Expected, Judge, read_expected_rows
+from beamviz.analysis.compare.runs import RowPair, match_rows, rate_change, row_verdicts
+from beamviz.analysis.expected import Expected, read_expected_rows
 from beamviz.answers.base import Answer
 from beamviz.answers.finding import Findings
-from beamviz.answers.line import Line
 from beamviz.api.causes import causes_between
 from beamviz.api.runs import Runs
 from beamviz.backends.server.connection import ServerError
 from beamviz.render.sentences.causes import grouped_causes
-from beamviz.render.sentences.compare import divergence_words, missing_kl, rate_change_words
-from beamviz.text.words import count, listed_rows, quote
+from beamviz.render.sentences.compare import missing_kl
+from beamviz.render.sentences.runs import runs_text, uncompared_rows
+from beamviz.text.words import listed_rows
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOST_LISTED = 10
 _MOST_EXPLAINED = 16
-_MOST_COMPARED = 500  # characters, from which it is judged how much a text has changed
-
-
-@dataclass(frozen=True)
-class _Pair:
-    """A row of A and its partner in B. Each tuple has A's value and B's.
-
-    `verdicts` says for each of a row's outputs whether it is as expected. It is None if nothing was expected.
-    """
-
-    rows: tuple[int, int]
-    lines: tuple[Line, Line]
-    verdicts: tuple[list[bool], list[bool]] | None
-    divergence: tokens.Divergence | None = None
-
-    @property
-    def difference(self) -> tuple[str, str, str] | None:
-        """The first thing that the two callers received differently: which part it is, and its text on each side."""
-        a, b = self.lines
-        for index, (text_a, text_b) in enumerate(zip(a.received, b.received, strict=False)):
-            if text_a != text_b:
-                return f"in output {index + 1}, " if index else "", text_a, text_b
-        if len(a.received) != len(b.received):
-            return "in the number of outputs, ", str(len(a.received)), str(len(b.received))
-        for text_a, text_b in zip_longest(a.reasoning, b.reasoning, fillvalue=""):
-            if text_a != text_b:
-                return "in the reasoning, ", text_a, text_b
-        return None
-
-    @property
-    def changed(self) -> bool:
-        return self.difference is not None
-
-    @property
-    def passed(self) -> tuple[bool, bool] | None:
-        """Whether the first output of each side is as expected."""
-        return None if self.verdicts is None else (self.verdicts[0][0], self.verdicts[1][0])
-
-    @property
-    def loss(self) -> float:
-        """How far the share of outputs that are as expected has fallen."""
-        return 0.0 if self.verdicts is None else fmean(self.verdicts[0]) - fmean(self.verdicts[1])
-
-    @property
-    def is_regression(self) -> bool:
-        return self.passed == (True, False) or self.loss > 0
-
-    @property
-    def has_other_prompt(self) -> bool:
-        a, b = self.lines
-        if a.whole_prompt is None or b.whole_prompt is None:
-            return a.prompt != b.prompt
-        return a.whole_prompt != b.whole_prompt
-
-    def severity(self) -> tuple[bool, float, float]:
-        """Order the pairs: by whether they got worse, by how many outputs did, and by how much the text changed."""
-        _, text_a, text_b = self.difference or ("", "", "")
-        changed_share = 1 - SequenceMatcher(None, text_a[:_MOST_COMPARED], text_b[:_MOST_COMPARED]).ratio()
-        return self.is_regression, max(self.loss, 0), changed_share + self.changed
 
 
 class RunsComparison(str, Answer):
@@ -112,7 +50,7 @@ class RunsComparison(str, Answer):
     difference: float | None
     interval: tuple[float, float] | None
     _runs: tuple[Runs, Runs]
-    _pairs: list[_Pair]
+    _pairs: list[RowPair]
 
     def __bool__(self) -> bool:
         return self.ok
@@ -161,7 +99,7 @@ class RunsComparison(str, Answer):
         frame = pd.DataFrame.from_dict(table, orient="index", columns=[*columns, *numbers, "note", "row_b", "prompt_b"])
         return frame.astype({"step": "Int64"} | dict.fromkeys(numbers, float))
 
-    def _kl(self, pair: _Pair) -> tuple[float | None, str]:
+    def _kl(self, pair: RowPair) -> tuple[float | None, str]:
         if not pair.changed:
             return None, "kl is computed only where the output changed."
         try:
@@ -187,25 +125,17 @@ def compare_runs(a: Runs, b: Runs, expected: Expected | Sequence[Expected | None
     for row_a, row_b in matched:
         line_a, line_b, judge = lines_a[row_a], lines_b[row_b], judges[row_a]
         if line_a.received and line_b.received:
-            verdicts = None if judge is None else (_verdicts(line_a, judge), _verdicts(line_b, judge))
-            pairs.append(_with_divergence(_Pair((row_a, row_b), (line_a, line_b), verdicts), a, b))
-    pairs.sort(key=_Pair.severity, reverse=True)
+            verdicts = None if judge is None else (row_verdicts(line_a, judge), row_verdicts(line_b, judge))
+            pairs.append(_with_divergence(RowPair((row_a, row_b), (line_a, line_b), verdicts), a, b))
+    pairs.sort(key=RowPair.severity, reverse=True)
 
     pass_results = [pair.passed for pair in pairs if pair.passed is not None]
     change = rate_change(pass_results) if pass_results else None
     regressions = [pair.rows[0] for pair in pairs if pair.is_regression]
     changed = [pair for pair in pairs if pair.changed]
-    summary = f"The output changed in {len(changed)} of {count(len(pairs), 'row')}"
-    lines = [f"{summary}, and {len(regressions)} got worse. {rate_change_words(change)}" if change else f"{summary}."]
-    if other_prompts := sorted(pair.rows[0] for pair in pairs if pair.has_other_prompt):
-        lines.append(f"The prompts differ between A and B in {listed_rows(other_prompts)} of A.")
     rows_a, rows_b = zip(*matched, strict=True)
-    gaps = [*_gaps("A", lines_a, rows_a, a.notices), *_gaps("B", lines_b, rows_b, b.notices)]
-    lines += [*gaps, *map(_line, changed[:_MOST_LISTED])]
-    if len(changed) > _MOST_LISTED:
-        lines.append(f"to_dataframe() lists the other {len(changed) - _MOST_LISTED}.")
-
-    comparison = RunsComparison("\n".join(lines))
+    gaps = [*uncompared_rows("A", lines_a, rows_a, a.notices), *uncompared_rows("B", lines_b, rows_b, b.notices)]
+    comparison = RunsComparison(runs_text(pairs, change, gaps))
     comparison._runs, comparison._pairs, comparison.regressions = (a, b), pairs, regressions
     comparison.changed = [pair.rows[0] for pair in changed]
     comparison.ok = not (gaps or regressions or any(pair.verdicts is None for pair in changed))
@@ -214,23 +144,7 @@ def compare_runs(a: Runs, b: Runs, expected: Expected | Sequence[Expected | None
     return comparison
 
 
-def _verdicts(line: Line, judge: Judge) -> list[bool]:
-    """Judge each sample of a row. A ranked list is one output, which is as expected if any of its texts is."""
-    verdicts = list(map(judge, line.received))
-    return [any(verdicts)] if line.settings.get("num_beams", 1) > 1 else verdicts
-
-
-def _gaps(side: str, lines: Sequence[Line], paired: Sequence[int], notices: Sequence[str]) -> list[str]:
-    """Say which rows of one side could not be compared."""
-    gaps = [f"In {side}: {notice}" for notice in notices]
-    if alone := sorted(set(range(len(lines))) - set(paired)):
-        gaps.append(f"In {side}, no partner was found for {listed_rows(alone)}.")
-    if unread := sorted(row for row in paired if not lines[row].received):
-        gaps.append(f"In {side}, no output can be read for {listed_rows(unread)}. {lines[unread[0]].problem}")
-    return gaps
-
-
-def _with_divergence(pair: _Pair, a: Runs, b: Runs) -> _Pair:
+def _with_divergence(pair: RowPair, a: Runs, b: Runs) -> RowPair:
     """Find where the first outputs part, if they do and their tokens can be had without a request."""
     if pair.lines[0].received[0] == pair.lines[1].received[0]:
         return pair
@@ -245,14 +159,3 @@ def _with_divergence(pair: _Pair, a: Runs, b: Runs) -> _Pair:
     if first_a is None or first_b is None:
         return pair
     return replace(pair, divergence=tokens.divergence(*records, first_a.tokens, first_b.tokens))
-
-
-def _line(pair: _Pair) -> str:
-    assert pair.difference is not None
-    part, text_a, text_b = pair.difference
-    state = "got worse" if pair.is_regression else "got better" if pair.loss < 0 else "changed"
-    partner = "" if pair.rows[0] == pair.rows[1] else f" (row {pair.rows[1]} of B)"
-    words = f"Row {pair.rows[0]}{partner} {state}: {part}{quote(text_a, 50)} became {quote(text_b, 50)}."
-    if pair.has_other_prompt and (prompts := [line.shown_prompt(50) for line in pair.lines])[0] != prompts[1]:
-        words += f" Its prompt is “{prompts[0]}” in A, and “{prompts[1]}” in B."
-    return f"{words} {divergence_words(pair.divergence)}" if pair.divergence else words

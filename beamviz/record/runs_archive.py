@@ -1,11 +1,12 @@
 """Convert all the runs of a capture to and from the contents of one saved file. See docs/file-format.md."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from beamviz.answers.line import Line
 from beamviz.record.archive import Archive, read_archives, write_archives
-from beamviz.record.container import VERSION, Arrays, Document, pack
+from beamviz.record.container import VERSION, Arrays, Document, pack, typed
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class SavedRun:
         The first run that has the same model, by whose probe that model is recognised.
     """
 
-    line: dict[str, Any]
+    line: Line
     archives: list[Archive]
     probe_row: int | None
 
@@ -33,7 +34,7 @@ def runs_to_bytes(runs: Sequence[SavedRun], notices: Sequence[str]) -> bytes:
     arrays: Arrays = {}
     for index, run in enumerate(runs):
         search, own_arrays = write_archives(run.archives) if run.archives else (None, {})
-        documents.append({"line": run.line, "search": search, "probe_row": run.probe_row})
+        documents.append({"line": asdict(run.line), "search": search, "probe_row": run.probe_row})
         arrays |= {f"{index}/{name}": array for name, array in own_arrays.items()}
     return pack({"version": VERSION, "runs": documents, "notices": list(notices)}, arrays)
 
@@ -50,7 +51,7 @@ def read_runs(document: Document, arrays: Arrays) -> tuple[list[SavedRun], tuple
         line = dict(saved["line"])
         if document["version"] < 4:
             line = _line_from_version_3(line, archives)
-        runs.append(SavedRun(line, archives, saved["probe_row"]))
+        runs.append(SavedRun(typed(line, Line), archives, saved["probe_row"]))
         if archives and not runs[saved["probe_row"]].archives:
             raise ValueError("a run has no probe")
         archives[:] = [each.described_as(runs[saved["probe_row"]].archives[0].description) for each in archives]

@@ -7,7 +7,6 @@ from wcwidth import iter_graphemes
 
 from beamviz.analysis.alignment import shared_length
 from beamviz.analysis.compare.other_engine import NEAR_TIE, TextTrace
-from beamviz.analysis.compare.runs import RateChange
 from beamviz.analysis.compare.searches import Differences, LostBeam, first_missing
 from beamviz.analysis.compare.tokens import Divergence, FlipCause, KlObstacle
 from beamviz.analysis.tracing import Trace
@@ -20,7 +19,7 @@ from beamviz.render.sentences.tokens import token_at
 from beamviz.search.phrases import rule_words
 from beamviz.text.code import brief
 from beamviz.text.html import literal
-from beamviz.text.numbers import percent, probability, share
+from beamviz.text.numbers import percent
 from beamviz.text.words import count, quote, visible
 
 _SIDES = ("A", "B")
@@ -278,23 +277,3 @@ def missing_kl(obstacle: KlObstacle) -> str:
         KlObstacle.MODEL_CHANGED: "the model of one side has changed since it ran, as when an adapter is switched",
     }
     return f"kl cannot be computed: {reasons[obstacle]}."
-
-
-def divergence_words(divergence: Divergence) -> str:
-    """Say what each side wrote where two outputs part, and how likely its own model found that."""
-    sides = [
-        f"{side} had ended"
-        if token is None or log_prob is None
-        else f"{side} wrote {quote(token)} ({probability(log_prob)})"
-        for side, token, log_prob in zip("AB", divergence.tokens, divergence.log_probs, strict=True)
-    ]
-    return f"At step {divergence.steps[0]}, {' and '.join(sides)}."
-
-
-def rate_change_words(change: RateChange) -> str:
-    """Give both pass rates, and their difference with its interval."""
-    rate_a, rate_b = change.passed_a / change.rows, change.passed_b / change.rows
-    low, high = change.interval
-    words = f"The pass rate went from {share(rate_a)} to {share(rate_b)}, by {100 * (rate_b - rate_a):+.1f} points"
-    words += f" (95% interval {100 * low:+.1f} to {100 * high:+.1f})."
-    return words + (" So few rows cannot tell that from chance." if low <= 0 <= high and rate_a != rate_b else "")
