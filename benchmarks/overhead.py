@@ -29,7 +29,7 @@ def profile(search: beamviz.Search) -> tuple[float, float, float]:
 
         setattr(owner, name, timed)
 
-    watch(stepper.session, "next_logits")
+    watch(stepper.session.runner, "next_logits")
     watch(stepper.chain, "apply")
     watch(stepper.strategy, "select")
     watch(stepper.strategy, "settle")

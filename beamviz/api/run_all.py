@@ -45,7 +45,7 @@ def run_all(searches: Iterable[Search]) -> list[Search]:
 def _cache_identity(branch: Branch) -> Hashable:
     """Identify the cache that a branch may share with others. It is kept until the last of them has finished."""
     session = branch.session
-    return session.prefix_scope() or id(session)
+    return session.runner.prefix_scope() or id(session)
 
 
 def _confirm_all(fingerprints: Iterable[Fingerprint]) -> None:

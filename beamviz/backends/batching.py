@@ -31,7 +31,7 @@ class _Lookup:
     def __init__(self, call: ModelCall, cache: LogitsCache | None) -> None:
         self._call = call
         session, request = call
-        self._scope = session.prefix_scope()
+        self._scope = session.runner.prefix_scope()
         if self._scope is None and isinstance(request, TextRequest):
             # Scoring a text does not depend on the search's steps, so this session can always reuse those logits.
             self._scope = cast(Hashable, session)
@@ -57,7 +57,7 @@ class _Lookup:
 
 
 def _answer_in_batches(calls: Sequence[ModelCall]) -> list[LazyLogits]:
-    """Group the calls by their batch keys, and hand each group to its back end.
+    """Group the calls by their batch keys, and hand each group to its runner.
 
     A call that is in no batch, or whose batch fails, is run alone when its answer is read.
     """
@@ -66,7 +66,7 @@ def _answer_in_batches(calls: Sequence[ModelCall]) -> list[LazyLogits]:
         return answers
     batches: dict[Hashable, list[int]] = {}
     for index, (session, request) in enumerate(calls):
-        if (key := session.batch_key(request)) is not None:
+        if (key := session.runner.batch_key(request)) is not None:
             batches.setdefault(key, []).append(index)
 
     for indices in batches.values():
@@ -76,7 +76,7 @@ def _answer_in_batches(calls: Sequence[ModelCall]) -> list[LazyLogits]:
         try:
             for call in batch:
                 call.session.fingerprint.confirm()
-            batch_answers = batch[0].session.backend.answer(batch)
+            batch_answers = batch[0].session.runner.run_batch([(session.runner, request) for session, request in batch])
         except Exception:
             # The error does not tell which request caused it, and raising it here would end every search in the batch.
             # Run alone, a bad request raises it again in its own task, and a batch that was too large for memory fits.

@@ -19,11 +19,10 @@ from beamviz.backends.hf.backend import TransformersBackend
 from beamviz.backends.hf.fingerprint import ModelFingerprint
 from beamviz.backends.hf.loading import with_tokenizer
 from beamviz.backends.hf.prepare import prepare
-from beamviz.backends.hf.runner import Runner
 from beamviz.backends.hf.session import TransformersSession
 from beamviz.backends.logits_cache import LogitsCache
-from beamviz.backends.protocol import Capabilities, Fingerprint, LazyLogits, Session
-from beamviz.backends.requests import Request, TextRequest
+from beamviz.backends.protocol import Capabilities, Fingerprint, LazyLogits, Runner, Session
+from beamviz.backends.requests import Request
 from beamviz.backends.user_call import PromptInput
 from beamviz.record.record import Execution, Prompt
 from beamviz.record.settings import Settings
@@ -125,9 +124,6 @@ class FunctionRunner(Runner):
     def next_logits(self, request: Request) -> Tensor:
         return self.run_batch([(self, request)])[0]()
 
-    def score_text(self, request: TextRequest) -> Tensor:
-        return self.next_logits(request)
-
     def batch_key(self, request: Request) -> Hashable:
         return self
 
@@ -189,7 +185,7 @@ class FunctionBackend(TransformersBackend):
             root = root_key(replace(prompt, start=tuple(ids)).identity)
             runner = FunctionRunner(self.loaded.model.for_prompt(ids), root)
         else:
-            runner = cast(FunctionRunner, cast(TransformersSession, parent).runner)
+            runner = cast(FunctionRunner, parent.runner)
         loaded = replace(self.loaded, model=runner.model)
         prepared = prepare(loaded, prompt, settings)
         # A table that was made by hand may leave a prefix with no possible token.

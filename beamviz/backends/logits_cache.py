@@ -12,7 +12,7 @@ _ROW_OVERHEAD = 512  # bytes that Python spends on an entry, which matters for a
 class LogitsCache:
     """Logits by prefix, up to `budget` bytes. The oldest are dropped first.
 
-    A `scope` keeps apart the prefixes of sessions whose answers may differ; see `Session.prefix_scope`. The rows are
+    A `scope` keeps apart the prefixes of sessions whose answers may differ; see `Runner.prefix_scope`. The rows are
     views of the tables that were stored, so storing copies nothing.
     """
 

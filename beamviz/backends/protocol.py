@@ -1,12 +1,14 @@
 """The boundary around a model. Searches and analyses know the types in this module, and no concrete back end.
 
-A `Backend` is one model with its tokenizer. It opens a `Session` for each prompt and set of settings, and the session
-answers requests for logits. A new back end subclasses both protocols, and `backends.loading` learns to choose it.
+A `Backend` is one model with its tokenizer. It opens a `Session` for each prompt and set of settings, whose `Runner`
+answers requests for logits. A new back end subclasses all three, and `backends.loading` learns to choose it. Only the
+methods whose body is ``...`` have to be written.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ from torch import Tensor
 from beamviz.backends.chat_template import ChatTemplate
 from beamviz.backends.inspector import Inspector
 from beamviz.backends.logits_cache import LogitsCache
-from beamviz.backends.requests import Request, TextRequest
+from beamviz.backends.requests import Request
 from beamviz.backends.user_call import Generated, PromptInput, UserCall
 from beamviz.processors.chain import ProcessorSetup
 from beamviz.processors.choices import Choices
@@ -43,8 +45,6 @@ class Capabilities:
         None if the back end gives logits for the whole vocabulary. Otherwise it gives the log-probabilities of only
         this many of the likeliest tokens, and -inf for the others. Those are unknown and not impossible: each is at
         most as likely as the least likely token that was given. Such rows are never normalized again.
-    hidden_states
-        Whether `Session.hidden_states` works.
     is_encoder_decoder
         Whether an output is a text of its own, and not a continuation of the prompt.
     is_audio
@@ -62,7 +62,6 @@ class Capabilities:
     """
 
     top_logprobs: int | None = None
-    hidden_states: bool = False
     is_encoder_decoder: bool = False
     is_audio: bool = False
     returns_n_best: bool = True
@@ -198,12 +197,46 @@ class Fingerprint(Protocol):
         ...
 
 
-class Session(Protocol):
-    """A model that has been made ready for one prompt and one set of settings. It holds that search's cache.
+class Runner(Protocol):
+    """Computes logits for one prompt, and holds its cache.
 
-    Requests come in any order, since a search is rewound, forked and interrupted. A session must therefore find what
-    it has cached through `Request.paths`, and rebuild it from `Request.ids` when it is not there.
+    Requests come in any order, since a search is rewound, forked and interrupted. A runner must therefore find what it
+    has cached through `Request.paths`, and rebuild it from `Request.ids` when it is not there.
     """
+
+    def next_logits(self, request: Request) -> Tensor:
+        """``[keys, vocab]``: the logits after each of the prefixes in `Request.keys`."""
+        ...
+
+    def hidden_states(self, request: Request) -> Tensor:
+        """``[n, hidden]``: what the output layer is given after each prefix. The prefixes must be distinct."""
+        raise ValueError("This model has no hidden states; look-alike beams need a transformers model.")
+
+    def can_answer(self, request: Request) -> bool:
+        """Return False if the earlier steps must first be run again, in order, to get `generate`'s own numbers."""
+        return True
+
+    def batch_key(self, request: Request) -> Hashable | None:
+        """Requests with equal keys go to `run_batch` together. A request whose key is None is answered alone."""
+        return None
+
+    def run_batch(self, batch: Sequence[tuple[Self, Request]]) -> Sequence[LazyLogits]:
+        """Answer the requests of several runners of this class, in as few calls to the model as possible."""
+        return [partial(runner.next_logits, request) for runner, request in batch]
+
+    def prefix_scope(self) -> Hashable | None:
+        """Runners with equal scopes give the same logits for a prefix, so one's answer can serve the others.
+
+        It is None where the logits depend on the other rows of the request, or where no step may be skipped.
+        """
+        return None
+
+    def release(self) -> None:
+        """Free the cache. The runner still works afterwards."""
+
+
+class Session(Protocol):
+    """A model that has been made ready for one prompt and one set of settings."""
 
     backend: "Backend"
     setup: SearchSetup
@@ -216,17 +249,10 @@ class Session(Protocol):
     #: A server's sampler, if it chooses the tokens in place of the strategy.
     draws: Draws | None = None
 
-    def next_logits(self, request: Request) -> Tensor:
-        """``[n, vocab]``: the logits after each prefix."""
+    @property
+    def runner(self) -> Runner:
+        """What answers this session's requests."""
         ...
-
-    def score_text(self, request: TextRequest) -> Tensor:
-        """``[count, vocab]``: the logits along a known text."""
-        ...
-
-    def hidden_states(self, request: Request) -> Tensor:
-        """``[n, hidden]``: what the output layer is given after each prefix. The prefixes must be distinct."""
-        raise ValueError(f"{self.backend.name} gives no hidden states.")
 
     def log_prob_beyond_top(self, before: tuple[int, ...], token: int) -> float | None:
         """Give the log-probability of a token that `Capabilities.top_logprobs` leaves out, if it can be had."""
@@ -247,27 +273,12 @@ class Session(Protocol):
         """
         return self
 
-    def can_answer(self, request: Request) -> bool:
-        """Return False if the earlier steps must first be run again, in order, to get `generate`'s own numbers."""
-        return True
-
-    def batch_key(self, request: Request) -> Hashable | None:
-        """Requests with equal keys go to `Backend.answer` together. A request whose key is None is answered alone."""
-        return None
-
-    def prefix_scope(self) -> Hashable | None:
-        """Sessions with equal scopes give the same logits for a prefix, so one's answer can serve the others.
-
-        It is None where the logits depend on the other rows of the request, or where no step may be skipped.
-        """
-        return None
-
     def memory_share(self, request: Request) -> float:
         """Estimate how much of the memory for concurrent searches this one takes, where 1 is all of it."""
         return 0.0
 
     def release(self) -> None:
-        """Free the cache. The session still works afterwards."""
+        """Free all that the session has cached. It still works afterwards."""
 
     def notices(self) -> list[str]:
         """Sentences about the prompt or the model that the user should read before the first step."""
@@ -295,9 +306,7 @@ class ModelCall(NamedTuple):
     def alone(self) -> Tensor:
         """Answer the request outside any batch."""
         self.session.fingerprint.confirm()
-        if isinstance(self.request, TextRequest):
-            return self.session.score_text(self.request)
-        return self.session.next_logits(self.request)
+        return self.session.runner.next_logits(self.request)
 
 
 class Backend(Protocol):
@@ -345,10 +354,6 @@ class Backend(Protocol):
     def open(self, prompt: Prompt, settings: Settings, fingerprint: Fingerprint, parent: Session | None) -> Session:
         """Make a session. A fork passes its `parent`, so that the two can share a cache."""
         ...
-
-    def answer(self, calls: Sequence[ModelCall]) -> Sequence[LazyLogits]:
-        """Answer several requests that have the same `Session.batch_key`, in as few calls to the model as possible."""
-        return [call.alone for call in calls]
 
     def align_wanted(self, text: str, tokens: tuple[int, ...], best: Hypothesis) -> tuple[int, ...]:
         """Give a wanted text's tokens the form of outputs such as `best`, as by adding Whisper's timestamps."""

@@ -148,7 +148,5 @@ async def children(branch: Branch, prefixes: Sequence[tuple[int, ...]], most: in
 @no_gradients
 def hidden_states(branch: Branch, keys: np.ndarray) -> Tensor:
     """``[n, hidden]`` on the host: what the output layer is given after each of some distinct nodes of one depth."""
-    if not branch.backend.capabilities.hidden_states:
-        raise ValueError(f"{branch.backend.name} has no hidden states; look-alike beams need a transformers model.")
     branch.session.fingerprint.confirm()
-    return branch.session.hidden_states(branch.stepper.request(keys)).float().cpu()
+    return branch.session.runner.hidden_states(branch.stepper.request(keys)).float().cpu()

@@ -115,7 +115,7 @@ def _shallowest(running: list[_Running]) -> list[_Running]:
     least_depth: dict[Hashable, int] = {}
     for entry in running:
         session, request = entry.calls[0]
-        scope = session.prefix_scope() or id(session)
+        scope = session.runner.prefix_scope() or id(session)
         depth = request.paths.shape[1] - request.count
         positions.append((scope, depth))
         least_depth[scope] = min(depth, least_depth.get(scope, depth))

@@ -118,7 +118,7 @@ class Stepper:
         """
         if self.chain.snapshots and (self._rules_position != pending.taken or not self.chain.are_undisturbed()):
             return False
-        return not exact or not self.traits.shape.by_depth or self.session.can_answer(pending.request)
+        return not exact or not self.traits.shape.by_depth or self.session.runner.can_answer(pending.request)
 
     def restart(self) -> None:
         """Put the rules back into the state that they had before the first step, so that steps can be replayed."""

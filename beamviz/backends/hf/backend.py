@@ -1,7 +1,7 @@
 """The `Backend` of a ``transformers`` model. It joins the other modules of this package."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
@@ -18,7 +18,7 @@ from beamviz.backends.hf.resolve import read_choices, resolve
 from beamviz.backends.hf.session import TransformersSession, prepare_with_runner
 from beamviz.backends.hf.sharding import refuse_sharded
 from beamviz.backends.inspector import Inspector
-from beamviz.backends.protocol import Backend, Capabilities, Fingerprint, LazyLogits, ModelCall, Session, SpecialIds
+from beamviz.backends.protocol import Backend, Capabilities, Fingerprint, Session, SpecialIds
 from beamviz.backends.user_call import PromptInput
 from beamviz.processors.choices import Choices
 from beamviz.record.record import Execution, Prompt
@@ -36,7 +36,6 @@ class TransformersBackend(Backend):
         self.vocabulary = loaded.vocabulary
         self._modality = modality_of(loaded)
         self.capabilities = Capabilities(
-            hidden_states=True,
             is_encoder_decoder=loaded.encoder_decoder,
             is_audio=self._modality.is_audio,
             returns_n_best=self._modality.returns_n_best,
@@ -119,11 +118,6 @@ class TransformersBackend(Backend):
         return TransformersSession(
             self, self.loaded, settings, prepared, runner, execution, fingerprint, is_fastest=fastest
         )
-
-    def answer(self, calls: Sequence[ModelCall]) -> Sequence[LazyLogits]:
-        batch = [(cast(TransformersSession, session).runner, request) for session, request in calls]
-        first_runner = batch[0][0]
-        return first_runner.run_batch(batch)
 
     def align_wanted(self, text: str, tokens: tuple[int, ...], best: Hypothesis) -> tuple[int, ...]:
         return self._modality.align_wanted(self.vocabulary, text, tokens, best)

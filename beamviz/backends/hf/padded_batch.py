@@ -7,7 +7,6 @@ does not change its logits.
 
 import copy
 from collections.abc import Hashable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,11 +68,11 @@ class PaddingRunner(ReferenceRunner):
         decoder_start_length = len(self.prepared.prompt.start) if "encoder_outputs" in inputs else None
         return self.model, frozenset(inputs), decoder_start_length
 
-    def run_batch(self, batch: RunnerRequests) -> list[LazyLogits]:
+    def run_batch(self, batch: RunnerRequests) -> Sequence[LazyLogits]:
         is_first_step = batch[0][1].paths.shape[1] == 1
         running = None if is_first_step else self.batch
         if running is None and not passes_padding_check(self.prepared):
-            return [partial(runner.next_logits, request) for runner, request in batch]
+            return super().run_batch(batch)
         send(request.device_batch for _, request in batch)
         tensors = PaddedBatch(self.prepared).begin(batch) if running is None else running.extend(batch)
         return [logits.contiguous for logits in tensors]  # the method is the `LazyLogits`, and is called by the reader
@@ -93,9 +92,10 @@ class PaddingRunner(ReferenceRunner):
         return self.is_batched(request) or super().can_answer(request)
 
     def next_logits(self, request: Request) -> Tensor:
-        if self.batch is not None and self.is_batched(request):
-            return self.batch.extend([(self, request)])[0]
-        self.batch = None
+        if not isinstance(request, TextRequest):
+            if self.batch is not None and self.is_batched(request):
+                return self.batch.extend([(self, request)])[0]
+            self.batch = None
         return super().next_logits(request)
 
     def hidden_states(self, request: Request) -> Tensor:

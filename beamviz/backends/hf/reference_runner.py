@@ -18,7 +18,7 @@ from beamviz.backends.hf.model_kwargs import may_take_one_pass
 from beamviz.backends.hf.model_state import verdicts_on
 from beamviz.backends.hf.prepare import PreparedCall
 from beamviz.backends.hf.rope_state import RopeState
-from beamviz.backends.hf.runner import Runner
+from beamviz.backends.protocol import Runner
 from beamviz.backends.requests import Request, TextRequest
 
 #: How many generated tokens are used to test whether one pass gives the same logits as a pass for each token.
@@ -48,6 +48,8 @@ class ReferenceRunner(Runner):
         return request.paths.shape[1] == 1 or not self._uses_cache or self._parent_rows(request) is not None
 
     def next_logits(self, request: Request) -> Tensor:
+        if isinstance(request, TextRequest):
+            return self._score_text(request)
         ids, parents = request.ids, self._parent_rows(request)
         self._row_keys = []  # until this call succeeds, the cache is not to be trusted
         if parents is not None:
@@ -69,7 +71,8 @@ class ReferenceRunner(Runner):
             self.next_logits(request)
         return head_inputs[-1][:, -1]
 
-    def score_text(self, request: TextRequest) -> Tensor:
+    def _score_text(self, request: TextRequest) -> Tensor:
+        """Score a known text, and leave the cache of the search as it is."""
         ids, count = request.ids, request.count
         if self._can_use_one_pass(ids):
             return self._run_in_one_pass(ids, count)

@@ -1,10 +1,8 @@
 """A ``transformers`` model that has been made ready for one search, and the choice of the runner that serves it."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
 
 from beamviz.answers.base import plain
 from beamviz.backends.hf.autocast import built_in_autocast
@@ -17,12 +15,12 @@ from beamviz.backends.hf.loaded_model import LoadedModel
 from beamviz.backends.hf.padded_batch import PaddingRunner, may_pad
 from beamviz.backends.hf.prepare import PreparedCall, can_defer_encoder, prepare
 from beamviz.backends.hf.reference_runner import ReferenceRunner
-from beamviz.backends.hf.runner import Runner
 from beamviz.backends.hf.tree_attention.eligibility import shared_prefix_runner
 from beamviz.backends.hf.tree_attention.first_use_check import NotEligible
+from beamviz.backends.hf.tree_attention.runner import SharedPrefixRunner
 from beamviz.backends.logits_cache import LogitsCache
-from beamviz.backends.protocol import Backend, Session
-from beamviz.backends.requests import Request, TextRequest
+from beamviz.backends.protocol import Backend, Runner, Session
+from beamviz.backends.requests import Request
 from beamviz.backends.user_call import Generated, UserCall
 from beamviz.record.description import ModelDescription
 from beamviz.record.record import CapturedOutput, Execution, Prompt
@@ -78,24 +76,6 @@ class TransformersSession(Session):
             self._fastest = replace(self, _runner=runner, execution=execution, is_fastest=True)
         return self._fastest
 
-    def next_logits(self, request: Request) -> Tensor:
-        return self.runner.next_logits(request)
-
-    def score_text(self, request: TextRequest) -> Tensor:
-        return self.runner.score_text(request)
-
-    def hidden_states(self, request: Request) -> Tensor:
-        return self.runner.hidden_states(request)
-
-    def can_answer(self, request: Request) -> bool:
-        return self.runner.can_answer(request)
-
-    def batch_key(self, request: Request) -> Hashable | None:
-        return self.runner.batch_key(request)
-
-    def prefix_scope(self) -> Hashable | None:
-        return self.runner.prefix_scope()
-
     def release(self) -> None:
         if self._runner is not None:
             self._runner.release()
@@ -114,7 +94,7 @@ class TransformersSession(Session):
 
         encoded = setup.model_kwargs.get("encoder_outputs")
         prompt_length = len(setup.prompt.start) + (0 if encoded is None else encoded[0].shape[1])
-        prompt_copies = 1 if self.runner.shares_prompt else rows
+        prompt_copies = 1 if isinstance(self.runner, SharedPrefixRunner) else rows
         cached_tokens = prompt_copies * prompt_length + rows * min(setup.max_steps, _CACHED_STEPS)
         size = bytes_per_token * cached_tokens + 8 * rows * setup.vocab_size
         if self.device.type == "cuda":

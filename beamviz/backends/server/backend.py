@@ -3,11 +3,11 @@
 import copy
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from beamviz.backends.protocol import Backend, Capabilities, Fingerprint, LazyLogits, ModelCall, Session
+from beamviz.backends.protocol import Backend, Capabilities, Fingerprint, Session
 from beamviz.backends.server.prefixes import PrefixCache
 from beamviz.backends.server.session import ServerSession
 from beamviz.backends.server.settings import resolve
@@ -123,11 +123,6 @@ class ServerBackend(Backend):
 
     def open(self, prompt: Prompt, settings: Settings, fingerprint: Fingerprint, parent: Session | None) -> Session:
         return ServerSession(self, self.cache, prompt, settings, fingerprint)
-
-    def answer(self, calls: Sequence[ModelCall]) -> Sequence[LazyLogits]:
-        wanted = [prefix for session, request in calls for prefix in cast(ServerSession, session).prefixes(request)]
-        self.cache.fetch(wanted)
-        return [call.alone for call in calls]
 
     def as_typed(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         if self._limit_field is None:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from beamviz.backends.protocol import Backend, Fingerprint, SearchSetup, ServedPrompt, Session
+from beamviz.backends.protocol import Backend, Fingerprint, LazyLogits, Runner, SearchSetup, ServedPrompt, Session
 from beamviz.backends.requests import Request, TextRequest
 from beamviz.backends.server.api import no_server
 from beamviz.backends.server.completion import Completion
@@ -22,8 +22,8 @@ from beamviz.record.step import Hypothesis
 _ROUNDING = 0.3  # how far two requests can differ on a log-probability
 
 
-class ServerSession(Session):
-    """Turns the top log-probabilities that a server lists into rows of logits. See `Session` for its members."""
+class ServerSession(Session, Runner):
+    """Turns the top log-probabilities that a server lists into rows of logits. It is its own `Runner`."""
 
     draws: ServerDraws | None
 
@@ -56,7 +56,25 @@ class ServerSession(Session):
         address = "a log" if cache.connection is None else cache.connection.address
         self.execution = Execution("server", reason, api.model, address, "unknown")
 
-    def prefixes(self, request: Request) -> list[tuple[Prompt, Ids]]:
+    @property
+    def runner(self) -> Runner:
+        return self
+
+    def next_logits(self, request: Request) -> Tensor:
+        prefixes = self._prefixes(request)
+        self._cache.fetch(prefixes)
+        rows = [tokens for _, tokens in prefixes] if isinstance(request, TextRequest) else request.tokens.tolist()
+        table = torch.full((len(rows), self.setup.vocab_size), -torch.inf)
+        for row, tokens in zip(table, rows, strict=True):
+            top = self._cache.after(self._prompt, tuple(tokens)).top
+            row[list(top)] = torch.tensor(list(top.values()))
+        return table
+
+    def run_batch(self, batch: Sequence[tuple["ServerSession", Request]]) -> Sequence[LazyLogits]:
+        self._cache.fetch(prefix for session, request in batch for prefix in session._prefixes(request))
+        return super().run_batch(batch)
+
+    def _prefixes(self, request: Request) -> list[tuple[Prompt, Ids]]:
         """List the prefixes that a request needs. A filler row, such as a finished sample, needs none."""
         rows = [tuple(row) for row in request.tokens.tolist()]
         if isinstance(request, TextRequest):
@@ -64,15 +82,6 @@ class ServerSession(Session):
         elif (sums := request.device_batch.arrays.get("sums")) is not None:
             rows = [row for row, total in zip(rows, sums, strict=True) if total > RULED_OUT / 2]
         return [(self._prompt, row) for row in rows]
-
-    def next_logits(self, request: Request) -> Tensor:
-        self._cache.fetch(self.prefixes(request))
-        return self._table([tuple(row) for row in request.tokens.tolist()])
-
-    def score_text(self, request: TextRequest) -> Tensor:
-        prefixes = self.prefixes(request)
-        self._cache.fetch(prefixes)
-        return self._table([tokens for _, tokens in prefixes])
 
     def log_prob_beyond_top(self, before: Ids, token: int) -> float | None:
         return self._cache.log_prob(self._prompt, before, token)
@@ -150,13 +159,6 @@ class ServerSession(Session):
             ):
                 return length + 1
         return None
-
-    def _table(self, prefixes: list[Ids]) -> Tensor:
-        table = torch.full((len(prefixes), self.setup.vocab_size), -torch.inf)
-        for row, tokens in zip(table, prefixes, strict=True):
-            top = self._cache.after(self._prompt, tokens).top
-            row[list(top)] = torch.tensor(list(top.values()))
-        return table
 
     def _criterion(self, end: End) -> Criterion:
         def is_met(ids: Tensor, scores: None) -> Tensor:

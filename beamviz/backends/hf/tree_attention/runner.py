@@ -11,14 +11,13 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from beamviz.backends.device_batch import DeviceBatch
 from beamviz.backends.hf.prepare import PreparedCall
-from beamviz.backends.hf.runner import Runner
 from beamviz.backends.hf.tree_attention.cache import TreeCache
 from beamviz.backends.hf.tree_attention.model import TreeAttentionModel
 from beamviz.backends.hf.tree_attention.padding import padding_length
 from beamviz.backends.hf.tree_attention.passes import run_pass
 from beamviz.backends.hf.tree_attention.planning import Segment, node_segments, prompt_segment
-from beamviz.backends.protocol import LazyLogits
-from beamviz.backends.requests import Request, TextRequest
+from beamviz.backends.protocol import LazyLogits, Runner
+from beamviz.backends.requests import Request
 from beamviz.store.modes import inference_mode
 from beamviz.store.tree import root_key
 
@@ -30,8 +29,6 @@ class SharedPrefixRunner(Runner):
 
     CUDA graphs have not been tested on a real GPU, so only a search with ``fast=True`` `wants_cuda_graphs`.
     """
-
-    shares_prompt = True
 
     def __init__(
         self, tree_model: TreeAttentionModel, prepared: PreparedCall, *, wants_cuda_graphs: bool = False
@@ -76,9 +73,6 @@ class SharedPrefixRunner(Runner):
                 run_pass(self.tree_model, [segment], _dummy_encoder_output(self), [None], [], may_replay=False)
                 states |= zip(segment.keys, self.tree_model.context.states[0], strict=False)
         return torch.stack([states[key] for key in request.paths[:, -1]])
-
-    def score_text(self, request: TextRequest) -> Tensor:
-        return self.next_logits(request)
 
 
 @dataclass
