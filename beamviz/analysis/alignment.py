@@ -26,12 +26,6 @@ def decompose(text: str) -> str:
     return unicodedata.normalize("NFD", text)
 
 
-def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    """Count the items at the start of two sequences that are the same."""
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
-
-
 def text_after(text: str, position: int) -> str:
     """Cut off the first `position` decomposed characters, and leave the rest in the form in which it was typed."""
     starts = [0, *accumulate(len(decompose(character)) for character in text)]

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 
-from beamviz.analysis.alignment import shared_length
 from beamviz.answers.difference import Difference
 from beamviz.experiments import Change, Edit
 from beamviz.record.vocabulary import Vocabulary
-from beamviz.text.words import quote
+from beamviz.text.words import quote, shared_length
 
 #: For each part in which a call can differ, the kind of its finding.
 _KINDS = {"tensor": "weights", "generation_config": "setting"}

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from beamviz.analysis.alignment import shared_length
 from beamviz.answers.base import Answer
 from beamviz.backends.user_call import Generated
 from beamviz.processors.stateful.snapshots import with_copies
@@ -12,7 +11,8 @@ from beamviz.record.entries import distinct
 from beamviz.record.record import Record
 from beamviz.record.step import Hypothesis
 from beamviz.search import Branch
-from beamviz.strategies.equivalence import NoEquivalent, equivalent_settings
+from beamviz.strategies.choice import NoEquivalent, equivalent_settings
+from beamviz.text.words import shared_length
 
 _TOLERANCE = 1e-4
 

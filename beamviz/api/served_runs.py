@@ -35,8 +35,8 @@ from beamviz.capturing.openai_requests import (
 )
 from beamviz.record.archive import encode_value
 from beamviz.record.record import CapturedOutput, Prompt
+from beamviz.record.step import NO_STATE
 from beamviz.search import Branch
-from beamviz.search.randomness import NO_STATE
 from beamviz.text.words import quote
 
 #: Where a reply has no tokens, pieces of about their length stand in: up to four letters, or one CJK character.

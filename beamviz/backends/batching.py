@@ -10,9 +10,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from beamviz.backends.logits_cache import LogitsCache
 from beamviz.backends.protocol import LazyLogits, ModelCall
-from beamviz.backends.requests import TextRequest
+from beamviz.backends.requests import LogitsCache, TextRequest
 
 
 def answer(calls: Sequence[ModelCall], cache: LogitsCache | None) -> list[LazyLogits]:

@@ -20,9 +20,8 @@ from beamviz.backends.hf.fingerprint import ModelFingerprint
 from beamviz.backends.hf.loading import with_tokenizer
 from beamviz.backends.hf.prepare import prepare
 from beamviz.backends.hf.session import TransformersSession
-from beamviz.backends.logits_cache import LogitsCache
 from beamviz.backends.protocol import Capabilities, Fingerprint, LazyLogits, Runner, Session
-from beamviz.backends.requests import Request
+from beamviz.backends.requests import LogitsCache, Request
 from beamviz.backends.user_call import PromptInput
 from beamviz.record.record import Execution, Prompt
 from beamviz.record.settings import Settings

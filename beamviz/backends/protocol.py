@@ -15,8 +15,7 @@ from torch import Tensor
 
 from beamviz.backends.chat_template import ChatTemplate
 from beamviz.backends.inspector import Inspector
-from beamviz.backends.logits_cache import LogitsCache
-from beamviz.backends.requests import Request
+from beamviz.backends.requests import LogitsCache, Request
 from beamviz.backends.user_call import Generated, PromptInput, UserCall
 from beamviz.processors.chain import ProcessorSetup
 from beamviz.processors.choices import Choices

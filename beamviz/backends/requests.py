@@ -1,10 +1,11 @@
-"""What a search or an analysis asks a back end for.
+"""What a search or an analysis asks a back end for, and a cache of the answers.
 
 A prefix is a node of the search's tree, and its key is a hash of its tokens. Requests carry those keys, so that a back
-end can find whatever it has cached for a prefix.
+end can find whatever it has cached for a prefix, and a prefix is computed once however many searches ask for it.
 """
 
-from collections.abc import Sequence, Set
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +14,8 @@ from torch import Tensor
 
 from beamviz.backends.device_batch import DeviceBatch
 from beamviz.store.keys import path_keys
+
+_ROW_OVERHEAD = 512  # bytes that Python spends on an entry, which matters for a tiny vocabulary
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,3 +91,35 @@ def with_start(start: Sequence[int], tokens: np.ndarray) -> np.ndarray:
     """Put the ids `start` before each row of generated tokens."""
     prompt = np.broadcast_to(np.array(start, np.int64), (len(tokens), len(start)))
     return np.concatenate([prompt, tokens], 1)
+
+
+class LogitsCache:
+    """Logits by prefix, up to `budget` bytes. The oldest are dropped first.
+
+    A `scope` keeps apart the prefixes of sessions whose answers may differ; see `Runner.prefix_scope`. The rows are
+    views of the tables that were stored, so storing copies nothing.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self._rows: OrderedDict[tuple[Hashable, int], Tensor] = OrderedDict()
+        self._budget = budget
+        self._size = 0
+
+    def find(self, scope: Hashable, keys: np.ndarray) -> dict[int, Tensor]:
+        """Return the logits of those prefixes that are in the cache, by key."""
+        return {key: self._rows[scope, key] for key in keys.tolist() if (scope, key) in self._rows}
+
+    def store(self, scope: Hashable, keys: np.ndarray, logits: Tensor) -> None:
+        """Add ``[n, vocab]`` logits under the keys of their prefixes."""
+        for key, row in zip(keys.tolist(), logits.unbind(), strict=True):
+            if (scope, key) not in self._rows:
+                self._rows[scope, key] = row
+                self._size += row.nbytes + _ROW_OVERHEAD
+        while self._size > self._budget and self._rows:
+            _, oldest = self._rows.popitem(last=False)
+            self._size -= oldest.nbytes + _ROW_OVERHEAD
+
+    def clear(self) -> None:
+        """Forget everything."""
+        self._rows.clear()
+        self._size = 0

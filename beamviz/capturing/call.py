@@ -11,11 +11,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, StaticCache
 
-from beamviz.backends.hf.autocast import built_in_autocast
 from beamviz.backends.hf.fingerprint import ModelFingerprint
-from beamviz.backends.hf.keywords import config_values, split_call
-from beamviz.backends.hf.pipelines import is_pipeline
-from beamviz.backends.hf.sharding import refuse_sharded
+from beamviz.backends.hf.keywords import config_values, is_pipeline, split_call
+from beamviz.backends.hf.wrappers import built_in_autocast, refuse_sharded
 from beamviz.capturing.renderings import Rendering
 from beamviz.capturing.scores import ScoreLog
 from beamviz.capturing.stacks import location_in_users_code

@@ -7,6 +7,9 @@ import numpy as np
 from beamviz.record.entries import NO_RULE, Fate, Frontier
 from beamviz.store.tree import PrefixTree
 
+#: The `Step.random_state` of a search that does not sample.
+NO_STATE = np.zeros(0, np.uint8)
+
 
 @dataclass(frozen=True)
 class Candidate:

@@ -23,8 +23,7 @@ from beamviz.record.entries import (
     is_real,
     no_entries,
 )
-from beamviz.record.step import Step
-from beamviz.search.randomness import NO_STATE
+from beamviz.record.step import NO_STATE, Step
 from beamviz.store.keys import child_keys
 from beamviz.store.tree import PrefixTree
 from beamviz.strategies import Outcome, Picks, Plan, Traits, Turn

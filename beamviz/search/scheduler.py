@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from beamviz.backends.batching import answer
-from beamviz.backends.logits_cache import LogitsCache
 from beamviz.backends.protocol import LazyLogits, ModelCall
+from beamviz.backends.requests import LogitsCache
 from beamviz.search.progress import count_step
 from beamviz.store.modes import no_gradients
 

@@ -5,7 +5,7 @@ import numpy as np
 from beamviz.backends.requests import Request
 from beamviz.record.entries import Frontier, distinct, final_score, is_real, no_entries
 from beamviz.record.record import Record
-from beamviz.search.randomness import NO_STATE
+from beamviz.record.step import NO_STATE
 from beamviz.search.stepper import PendingStep, Stepper
 
 #: A fork that changes one of these has other rows than its parent, and so cannot take over its frontier as it is.

@@ -103,3 +103,9 @@ def listed_rows(rows: Sequence[int]) -> str:
     numbers = ", ".join(map(str, rows[:_MOST_LISTED]))
     more = f" and {len(rows) - _MOST_LISTED} more" if len(rows) > _MOST_LISTED else ""
     return f"{'row' if len(rows) == 1 else 'rows'} {numbers}{more}"
+
+
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """Count the items at the start of two sequences that are the same."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))

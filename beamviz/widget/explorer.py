@@ -18,12 +18,12 @@ from beamviz.backends.hf.loading import without_progress_bars
 from beamviz.widget import panels
 from beamviz.widget.branch_bar import BranchBar
 from beamviz.widget.canvas import Canvas
-from beamviz.widget.captured_rows import CapturedRows, first_steppable
 from beamviz.widget.controls import Action, PlaybackControls, set_class, set_shown, styled
 from beamviz.widget.findings import FindingsTab
 from beamviz.widget.frame import Frame
 from beamviz.widget.progress import ProgressReporter
 from beamviz.widget.questions import AskTab
+from beamviz.widget.row_list import RowList, first_steppable
 from beamviz.widget.settings_form import SettingsForm
 from beamviz.widget.share import ShareTab
 from beamviz.widget.static_preview import StaticPreview
@@ -53,7 +53,7 @@ class Explorer(w.VBox):
         arguments = (view_model, self._run_action, self._show_status, self._form.apply_edits)
         self._playback = PlaybackControls(view_model, self._run_action, self._form.apply_edits)
         self._branch_bar = BranchBar(*arguments)
-        self._rows = None if runs is None else CapturedRows(view_model, runs, self._show_status)
+        self._rows = None if runs is None else RowList(view_model, runs, self._show_status)
         self._findings = FindingsTab(*arguments, self._rows)
         # The viewer draws the tabs Step and Results itself. These have controls, and lie over its panel.
         self._tabs: dict[str, AskTab | FindingsTab | SettingsForm | ShareTab] = {

@@ -14,7 +14,6 @@ from beamviz.render.answers import all_findings, other_notices
 from beamviz.render.prompt_tokens import prompt_pieces
 from beamviz.text.code import as_keywords
 from beamviz.widget import panels
-from beamviz.widget.captured_rows import CapturedRows, is_finding_of
 from beamviz.widget.controls import (
     Action,
     RunAction,
@@ -26,6 +25,7 @@ from beamviz.widget.controls import (
     set_shown,
     styled,
 )
+from beamviz.widget.row_list import RowList, is_finding_of
 from beamviz.widget.view_model import ViewModel
 
 _SOME_BEAMS = 4
@@ -43,7 +43,7 @@ class FindingsTab:
         run_action: RunAction,
         show_status: ShowStatus,
         apply_edits: Action,
-        rows: CapturedRows | None,
+        rows: RowList | None,
     ) -> None:
         self._view_model = view_model
         self._apply_edits = apply_edits

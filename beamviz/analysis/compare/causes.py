@@ -7,7 +7,6 @@ at hand, the good run gets the bad one's values instead.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from beamviz.analysis.alignment import shared_length
 from beamviz.analysis.compare.served.calls import output_of
 from beamviz.analysis.compare.tokens import share_tokens
 from beamviz.analysis.references import model_changes, prompt_changes
@@ -18,7 +17,7 @@ from beamviz.experiments import Call, Change, Experiment, Goal, Trial, minimize
 from beamviz.record.record import Record
 from beamviz.search import Branch, score
 from beamviz.text.code import Unsaved, describe_code
-from beamviz.text.words import quote
+from beamviz.text.words import quote, shared_length
 
 GOOD_RUN = "the good run"
 _MOST_RERUNS = 32

@@ -13,12 +13,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from beamviz.analysis.alignment import shared_length
 from beamviz.answers.comparison import Rescoring
 from beamviz.backends.protocol import ModelChanged
 from beamviz.record.record import Record
 from beamviz.record.vocabulary import Vocabulary
 from beamviz.search import Branch, run, score
+from beamviz.text.words import shared_length
 
 Ids = tuple[int, ...]
 #: A value for each token, or None where it is not known.

@@ -7,14 +7,13 @@ output. The tokenizer may also spell it with other tokens than the model did. So
 2. `written` looks for an output that spells one of those variants, and takes that output's tokens.
 3. If there is none, `unwritten` has the tokenizer spell the part that the search did not write.
 
-Token ids need none of that, and `ids` reads them.
+Token ids need none of that, and `written` reads them too.
 """
 
 from beamviz.analysis.wanted.common import Adjustment, UnwritableText, Wanted, finished_outputs
-from beamviz.analysis.wanted.ids import read_ids
 from beamviz.analysis.wanted.unwritten import candidate_spellings, likeliest_spelling
 from beamviz.analysis.wanted.variants import encode, variants_of
-from beamviz.analysis.wanted.written import as_written, without_quotes_or_trailing_space
+from beamviz.analysis.wanted.written import as_written, read_ids, without_quotes_or_trailing_space
 from beamviz.processors.choices import choices_of
 from beamviz.search import Branch
 from beamviz.search.fork import opening_tokens, read_tokens

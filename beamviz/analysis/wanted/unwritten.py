@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from beamviz.analysis.alignment import align, chunks, decompose, normalize, shared_length, text_after
+from beamviz.analysis.alignment import align, chunks, decompose, normalize, text_after
 from beamviz.analysis.wanted.common import Adjustment, FinishedText, Tokens, UnwritableText, Wanted, unpadded_length
 from beamviz.analysis.wanted.variants import Reading, encode
 from beamviz.search import Branch, ScoredText, gather, score
 from beamviz.search.fork import opening_tokens, read_tokens
 from beamviz.search.nodes import allowed_tokens
+from beamviz.text.words import shared_length
 
 
 class Spelling(NamedTuple):

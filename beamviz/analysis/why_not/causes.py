@@ -1,10 +1,15 @@
-"""Check a first verdict by reruns. The model is blamed only when no settings explain the result."""
+"""Check a first verdict by reruns. The model is blamed only when neither the settings nor the set-up explain it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+from beamviz.analysis.diagnose.case import Case
+from beamviz.analysis.diagnose.investigate import investigate
+from beamviz.analysis.diagnose.kinds import Symptom
+from beamviz.analysis.diagnose.suspect import Stage
+from beamviz.analysis.expected import Judge
 from beamviz.analysis.remedies import switches
-from beamviz.analysis.why_not.evidence import Evidence
+from beamviz.analysis.why_not.evidence import BrokenSetUp, Evidence
 from beamviz.analysis.why_not.verdicts import judge, verdict_by_score
 from beamviz.answers.explanation import Explanation
 from beamviz.experiments import Call, Change, Experiment, Goal, minimize
@@ -12,6 +17,8 @@ from beamviz.search import Branch, Overrides, RerunFailed, rerun, score
 
 _MOST_RERUNS = 16
 _NOT_THE_MODEL = ("found", "search_error")
+
+_BLAMES_MODEL_OR_SEARCH = ("model_error", "search_error", "unlucky_draw", "undecided")
 
 
 async def settle(branch: Branch, evidence: Evidence) -> Evidence:
@@ -78,4 +85,29 @@ def _as_far_as_known(evidence: Evidence) -> Evidence:
     """An upper bound can show that the model prefers the output, but never that it prefers the wanted text."""
     if evidence.bounds and evidence.answer.verdict == "search_error":
         return evidence.with_answer(verdict="undecided")
+    return evidence
+
+
+async def with_set_up(branch: Branch, evidence: Evidence) -> Evidence:
+    """Run the checks of the set-up. If they prove a mistake that bears on the wanted text, it becomes the verdict."""
+    answer = evidence.answer
+    if answer.verdict not in _BLAMES_MODEL_OR_SEARCH:
+        return evidence
+    wanted = branch.record.vocabulary.text(answer.tokens).strip()
+
+    def is_wanted(output: str) -> bool:
+        # Texts are compared, and not tokens, since another prompt or tokenizer may split the same text otherwise.
+        text = output.strip()
+        return text == wanted if evidence.whole or not wanted else text.startswith(wanted)
+
+    # A mistake that only keeps a text from ending matters only if the wanted text was lost at its end.
+    fell_at_its_end = answer.token in branch.plan.eos
+    relevant = {Symptom.UNEXPECTED, Symptom.CUT_OFF} if fell_at_its_end else {Symptom.UNEXPECTED}
+    case = Case.of(branch, may_run=True, expected=Judge(is_wanted))
+    diagnosis = await investigate(case, Stage.SET_UP, runs_longer=fell_at_its_end)
+    returns_it = diagnosis.fixed is not None and any(is_wanted(output.text) for output in diagnosis.fixed.outputs)
+    for cause in diagnosis.causes:
+        if (cause.rerun is not None) if returns_it else (cause.suspect.explains & relevant):
+            set_up = BrokenSetUp(diagnosis, cause, answer.verdict, returns_it)
+            return replace(evidence, set_up=set_up).with_answer(verdict="setting_error", rule=cause.suspect.kind)
     return evidence

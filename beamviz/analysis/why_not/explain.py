@@ -2,12 +2,10 @@
 
 from dataclasses import replace
 
-from beamviz.analysis.alignment import shared_length
 from beamviz.analysis.wanted import UnwritableText, Wanted, read_wanted
-from beamviz.analysis.why_not.causes import settle
+from beamviz.analysis.why_not.causes import settle, with_set_up
 from beamviz.analysis.why_not.evidence import Evidence, GrammarChoice, Obstacle
 from beamviz.analysis.why_not.replacing import measure_place
-from beamviz.analysis.why_not.set_up import with_set_up
 from beamviz.analysis.why_not.verdicts import judge
 from beamviz.answers.explanation import Explanation
 from beamviz.processors.choices import choices_of
@@ -15,6 +13,7 @@ from beamviz.processors.grammars import is_grammar
 from beamviz.record.entries import End
 from beamviz.search import Branch, endings
 from beamviz.search.nodes import allowed_tokens
+from beamviz.text.words import shared_length
 
 _BEST_VERDICT_FIRST = ("found", "search_error", "unlucky_draw", "undecided", "model_error", "banned", "unreachable")
 

@@ -16,7 +16,7 @@ from beamviz.backends.hf.model_kwargs import has_recurrent_layers
 from beamviz.backends.hf.prepare import can_defer_encoder, prepare
 from beamviz.backends.hf.resolve import read_choices, resolve
 from beamviz.backends.hf.session import TransformersSession, prepare_with_runner
-from beamviz.backends.hf.sharding import refuse_sharded
+from beamviz.backends.hf.wrappers import refuse_sharded
 from beamviz.backends.inspector import Inspector
 from beamviz.backends.protocol import Backend, Capabilities, Fingerprint, Session, SpecialIds
 from beamviz.backends.user_call import PromptInput

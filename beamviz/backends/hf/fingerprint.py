@@ -16,7 +16,7 @@ from beamviz.backends.hf.adapters import adapter_state, foreign_hooks, idle_adap
 from beamviz.backends.hf.description import describe_model
 from beamviz.backends.hf.forward_code import ForwardCode
 from beamviz.backends.hf.model_state import changed_attribute, read_attributes, version_of
-from beamviz.backends.hf.quantized import lasting_form, rewrites_itself
+from beamviz.backends.hf.wrappers import lasting_form, rewrites_itself
 from beamviz.backends.protocol import Fingerprint, ModelChanged
 
 #: A checksum multiplies each word by a salt, and the salts repeat with this period. It is a prime, so that rows or

@@ -15,9 +15,8 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from beamviz.backends.hf.inputs import modality_of
 from beamviz.backends.hf.inputs.arrays import as_tensors
-from beamviz.backends.hf.internal_calls import internal_call
 from beamviz.backends.hf.loaded_model import LoadedModel
-from beamviz.backends.hf.prepare import PreparedCall
+from beamviz.backends.hf.prepare import PreparedCall, internal_call
 from beamviz.backends.hf.rope_state import RopeState
 from beamviz.backends.user_call import Generated, UserCall
 from beamviz.processors.criteria import Criterion

@@ -9,7 +9,7 @@ from beamviz.backends.hf.inputs import TENSOR_SETTINGS, modality_of_prompt
 from beamviz.backends.hf.resolve import generate_keywords
 from beamviz.record.record import Record
 from beamviz.record.settings import CODE
-from beamviz.strategies.equivalence import NoEquivalent, equivalent_settings
+from beamviz.strategies.choice import NoEquivalent, equivalent_settings
 from beamviz.text.code import describe_code, is_plain
 
 

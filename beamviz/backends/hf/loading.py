@@ -16,9 +16,8 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from beamviz.backends.hf.adapter_folder import AdapterFolder, read_adapter_folder
 from beamviz.backends.hf.inputs import modality_of, modality_of_model
-from beamviz.backends.hf.keywords import config_values
+from beamviz.backends.hf.keywords import config_values, intercept_generate, is_pipeline
 from beamviz.backends.hf.loaded_model import LoadedModel
-from beamviz.backends.hf.pipelines import intercept_generate, is_pipeline
 from beamviz.record.settings import WARPERS, check_values
 from beamviz.record.vocabulary import Vocabulary, WordList
 from beamviz.text.words import without_folder

@@ -5,7 +5,10 @@ an exception that carries its arguments. That gives beamviz the very inputs, log
 that `generate` would have used, for any architecture.
 """
 
-from collections.abc import Callable
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -26,11 +29,11 @@ from beamviz.backends.hf.adapters import TEMPORARY_HOOKS, foreign_hooks, refuse_
 from beamviz.backends.hf.compat import SORTS_DRAWS
 from beamviz.backends.hf.inputs import modality_of
 from beamviz.backends.hf.inputs.arrays import as_tensors
-from beamviz.backends.hf.internal_calls import internal_call
 from beamviz.backends.hf.loaded_model import LoadedModel
 from beamviz.backends.hf.model_kwargs import first_row
 from beamviz.backends.hf.processor_names import AllowedTokensProxy, name_processors
 from beamviz.backends.hf.resolve import generate_keywords
+from beamviz.backends.not_captured import not_captured
 from beamviz.backends.protocol import SearchSetup
 from beamviz.processors.chain import ProcessorSetup
 from beamviz.processors.criteria import Criterion
@@ -50,6 +53,8 @@ _ID_SETTINGS = (
     "prompt_ids",
     "negative_prompt_ids",
 )
+
+_locks: "weakref.WeakKeyDictionary[PreTrainedModel, threading.RLock]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -284,3 +289,14 @@ def _check_lengths(model: PreTrainedModel, prompt: Prompt, settings: Settings) -
             f"{limit} would run to {start + steps:,} tokens, and the model's context holds {context:,}. "
             f"Set max_new_tokens to {context - start:,} or less."
         )
+
+
+@contextmanager
+def internal_call(loaded: LoadedModel) -> Iterator[None]:
+    """Wrap a call that beamviz makes to `generate`.
+
+    It holds a lock for the model, because PEFT and a few architectures write to the model during a call.
+    """
+    lock = _locks.setdefault(loaded.model, threading.RLock())
+    with lock, not_captured(), modality_of(loaded).generate_context():
+        yield

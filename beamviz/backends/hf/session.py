@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from beamviz.answers.base import plain
-from beamviz.backends.hf.autocast import built_in_autocast
 from beamviz.backends.hf.description import describe_tokenizer, library_versions
 from beamviz.backends.hf.fingerprint import ModelFingerprint
 from beamviz.backends.hf.generate import run_generate
@@ -18,9 +17,9 @@ from beamviz.backends.hf.reference_runner import ReferenceRunner
 from beamviz.backends.hf.tree_attention.eligibility import shared_prefix_runner
 from beamviz.backends.hf.tree_attention.first_use_check import NotEligible
 from beamviz.backends.hf.tree_attention.runner import SharedPrefixRunner
-from beamviz.backends.logits_cache import LogitsCache
+from beamviz.backends.hf.wrappers import built_in_autocast
 from beamviz.backends.protocol import Backend, Runner, Session
-from beamviz.backends.requests import Request
+from beamviz.backends.requests import LogitsCache, Request
 from beamviz.backends.user_call import Generated, UserCall
 from beamviz.record.description import ModelDescription
 from beamviz.record.record import CapturedOutput, Execution, Prompt

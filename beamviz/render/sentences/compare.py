@@ -5,7 +5,6 @@ from difflib import SequenceMatcher
 
 from wcwidth import iter_graphemes
 
-from beamviz.analysis.alignment import shared_length
 from beamviz.analysis.compare.other_engine import NEAR_TIE, TextTrace
 from beamviz.analysis.compare.searches import Differences, LostBeam, first_missing
 from beamviz.analysis.compare.tokens import Divergence, FlipCause, KlObstacle
@@ -20,7 +19,7 @@ from beamviz.search.phrases import rule_words
 from beamviz.text.code import brief
 from beamviz.text.html import literal
 from beamviz.text.numbers import percent
-from beamviz.text.words import count, quote, visible
+from beamviz.text.words import count, quote, shared_length, visible
 
 _SIDES = ("A", "B")
 _MOST_LABEL_PARTS = 3

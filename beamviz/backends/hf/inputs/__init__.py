@@ -3,7 +3,7 @@
 Each of these modalities has one object, which the rest of the back end finds with `modality_of`. `text` defines the
 base class, and `image` and `speech` override parts of it. A modality chooses the classes that load the model, reads the
 user's prompt into arrays (with `arrays`, `chat` for messages, and `audio` for clips), and adjusts the keywords of
-`generate`. `timestamps` handles Whisper's timestamp tokens in the output.
+`generate`.
 """
 
 from transformers import PreTrainedConfig

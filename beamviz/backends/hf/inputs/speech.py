@@ -3,8 +3,10 @@
 import logging
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from difflib import SequenceMatcher
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,8 +15,8 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from beamviz.backends.hf.inputs.arrays import read_arrays
 from beamviz.backends.hf.inputs.text import TextModality
-from beamviz.backends.hf.inputs.timestamps import TIMESTAMP, TimedVocabulary, is_timestamp, with_timestamps_of
 from beamviz.backends.hf.loaded_model import LoadedModel
+from beamviz.backends.hf.vocabulary import TokenizerVocabulary
 from beamviz.backends.user_call import PromptInput
 from beamviz.record.record import Prompt
 from beamviz.record.settings import WARPERS, Settings
@@ -24,6 +26,8 @@ from beamviz.record.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from transformers import FeatureExtractionMixin, Pipeline
 
+#: A timestamp is a token such as ``<|1.20|>``, which Whisper's tokenizer leaves out of a text.
+TIMESTAMP = r"<\|\d+\.\d+\|>"
 #: Warnings that Whisper's `generate` gives about its own inner workings. They come from the `_WARNING_MODULES`.
 _SILENCED_WARNINGS = (
     "Passing `generation_config` together",
@@ -173,3 +177,43 @@ class SpeechModality(TextModality):
             return super().inputs_code(prompt)
         features = 'processor(samples, sampling_rate=16000, return_tensors="pt")'
         return f"inputs = {features}.to(model.device, model.dtype)  # mono samples"
+
+
+def is_timestamp(vocabulary: Vocabulary, token: int) -> bool:
+    """Whether a token id stands for a timestamp."""
+    return re.fullmatch(TIMESTAMP, vocabulary.name(token)) is not None
+
+
+class TimedVocabulary(TokenizerVocabulary):
+    """A vocabulary that keeps the timestamps when it decodes a text."""
+
+    def text(self, tokens: Sequence[int]) -> str:
+        parts: list[str] = []
+        for are_timestamps, run in groupby(tokens, lambda token: is_timestamp(self, token)):
+            if are_timestamps:
+                parts.extend(map(self.name, run))
+            else:
+                parts.append(super().text(list(run)))
+        return "".join(parts)
+
+
+def with_timestamps_of(output: Sequence[int], tokens: Sequence[int], vocabulary: Vocabulary) -> tuple[int, ...]:
+    """Insert the timestamps of a model's `output` into `tokens`, at the points where the two texts correspond."""
+    words: list[int] = []
+    timestamps: list[tuple[int, int]] = []  # how many word tokens come before each timestamp, and its id
+    for token in output:
+        if is_timestamp(vocabulary, token):
+            timestamps.append((len(words), token))
+        elif token not in vocabulary.special:
+            words.append(token)
+
+    index_in_tokens = {0: 0}  # for each index into `words`
+    for tag, start, stop, other_start, other_stop in SequenceMatcher(None, words, tokens, False).get_opcodes():
+        for index in range(start + 1, stop + 1):
+            index_in_tokens[index] = other_start + index - start if tag == "equal" else other_stop
+    index_in_tokens[len(words)] = len(tokens) if words else 0
+
+    timed = list(tokens)
+    for index, token in reversed(timestamps):
+        timed.insert(index_in_tokens[index], token)
+    return tuple(timed)

@@ -22,8 +22,8 @@ from beamviz.backends.hf.inputs.chat import (
     pipeline_renderer,
     with_template_keywords,
 )
+from beamviz.backends.hf.keywords import intercept_generate
 from beamviz.backends.hf.loaded_model import LoadedModel
-from beamviz.backends.hf.pipelines import intercept_generate
 from beamviz.backends.hf.vocabulary import TokenizerVocabulary
 from beamviz.backends.user_call import PADDED_ON_THE_RIGHT, PromptInput, is_chat
 from beamviz.record.record import Prompt

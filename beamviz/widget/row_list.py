@@ -30,7 +30,7 @@ def is_finding_of(finding: Finding, group: ReportCause) -> bool:
     return finding.is_cause and finding.setting == group.setting and bool(finding.setting or finding.kind == group.kind)
 
 
-class CapturedRows:
+class RowList:
     """Remembers the branch at which each row was left. That is what its line shows, and what further fixes add to."""
 
     def __init__(self, view_model: ViewModel, runs: Runs, show_status: ShowStatus) -> None:
