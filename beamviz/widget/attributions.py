@@ -8,16 +8,15 @@ from beamviz.answers.attribution import Attribution
 from beamviz.api import Search
 from beamviz.render.sentences.tokens import token_at
 from beamviz.widget import panels
-from beamviz.widget.controls import Action, RunAction, ShowStatus, button, row, styled
+from beamviz.widget.controls import Part, RunAction, Shared, button, row, styled
 from beamviz.widget.view_model import ViewModel
 
 
-class AttributionPanel:
+class AttributionPanel(Part):
     """The prompt, with each word tinted by how much it favours the selected token."""
 
-    def __init__(self, view_model: ViewModel, run_action: RunAction) -> None:
-        self._view_model = view_model
-        self._run_action = run_action
+    def __init__(self, shared: Shared) -> None:
+        super().__init__(shared)
         self._shown: Attribution | None = None
         self.widget = w.VBox()
 
@@ -30,16 +29,11 @@ class AttributionPanel:
             self._shown = found
 
 
-class FlipPanel:
+class FlipPanel(Part):
     """In a comparison, a button that asks which words of each prompt decide the first token that differs."""
 
-    def __init__(
-        self, view_model: ViewModel, run_action: RunAction, show_status: ShowStatus, apply_edits: Action
-    ) -> None:
-        self._view_model = view_model
-        self._run_action = run_action
-        self._show_status = show_status
-        self._apply_edits = apply_edits
+    def __init__(self, shared: Shared) -> None:
+        super().__init__(shared)
         self._shown: tuple[object, int] | None = None
         self.widget = styled(w.VBox(), "bv-flip")
 

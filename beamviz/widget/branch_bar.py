@@ -9,23 +9,26 @@ from beamviz.render.sentences.branches import branch_names
 from beamviz.render.sentences.steps import steering_words
 from beamviz.text.words import quote
 from beamviz.widget import panels
-from beamviz.widget.controls import Action, RunAction, ShowStatus, button, on_change, row, set_shown, styled
-from beamviz.widget.view_model import ViewModel
+from beamviz.widget.controls import (
+    Action,
+    Part,
+    Shared,
+    button,
+    on_change,
+    row,
+    set_shown,
+    styled,
+)
 
 
-class BranchBar:
+class BranchBar(Part):
     """Switches to another branch, compares with one, or makes one without a forced text or a ban."""
 
-    def __init__(
-        self, view_model: ViewModel, run_action: RunAction, show_status: ShowStatus, apply_edits: Action
-    ) -> None:
-        self._view_model = view_model
-        self._run_action = run_action
-        self._show_status = show_status
-        self._apply_edits = apply_edits
+    def __init__(self, shared: Shared) -> None:
+        super().__init__(shared)
         self._shown: Record | None = None
-        self._branch = on_change(w.Dropdown(description="branch"), run_action, self._switch)
-        self._rival = on_change(w.Dropdown(description="compare with"), run_action, self._compare)
+        self._branch = on_change(w.Dropdown(description="branch"), self._run_action, self._switch)
+        self._rival = on_change(w.Dropdown(description="compare with"), self._run_action, self._compare)
         self._steering = row()
         self.widget = styled(row(self._branch, self._rival, self._steering), "bv-branches")
 

@@ -1,7 +1,7 @@
 """Helpers that build ipywidgets controls, the transport, and the list of suggested fixes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import ipywidgets as w
 
@@ -87,30 +87,47 @@ def set_range(slider: w.IntSlider, value: int, highest: int) -> None:
     slider.disabled = not highest
 
 
-class PlaybackControls:
+class Shared(NamedTuple):
+    """What the `Explorer` gives to each of its parts. `apply_edits` switches to the prompt and settings as typed."""
+
+    view_model: ViewModel
+    run_action: RunAction
+    show_status: ShowStatus
+    apply_edits: Action
+
+
+class Part:
+    """A part of the widget. It has a `widget` to display, and an `update` method that is called after every action."""
+
+    def __init__(self, shared: Shared) -> None:
+        self._view_model, self._run_action, self._show_status, self._apply_edits = shared
+
+
+class PlaybackControls(Part):
     """The buttons and the slider that move the cursor.
 
     `actions` holds what the keyboard can do, under the names that canvas.js sends. Moving forward calls `apply_edits`
     first, so that a new step is never one of a prompt that the user has since changed.
     """
 
-    def __init__(self, view_model: ViewModel, run_action: RunAction, apply_edits: Action) -> None:
-        self._view_model = view_model
-        self._apply_edits = apply_edits
+    def __init__(self, shared: Shared) -> None:
+        super().__init__(shared)
         self.actions: dict[str, Action] = {
             "step": self._step,
-            "back": lambda: view_model.seek(view_model.record.position - 1),
+            "back": lambda: self._view_model.seek(self._view_model.record.position - 1),
             "play": self._play_or_pause,
-            "deselect": view_model.deselect,
+            "deselect": self._view_model.deselect,
         }
-        self.reset = button("Reset", run_action, lambda: view_model.seek(0), "Go to step 0; the steps stay on record")
-        self.back = styled(button("Back", run_action, self.actions["back"], "One step back (←)"), "bv-repeats")
-        self.step = styled(
-            button("Step", run_action, self._step, "One step on (→)", button_style="primary"), "bv-repeats"
+        self.reset = button(
+            "Reset", self._run_action, lambda: self._view_model.seek(0), "Go to step 0; the steps stay on record"
         )
-        self.play = styled(button("Play", run_action, self._play_or_pause, "Play or pause (space)"), "bv-play")
-        self.run = button("Run to end", run_action, self._run_to_end)
-        self.slider = on_change(styled(w.IntSlider(readout=False), "bv-grow"), run_action, view_model.seek)
+        self.back = styled(button("Back", self._run_action, self.actions["back"], "One step back (←)"), "bv-repeats")
+        self.step = styled(
+            button("Step", self._run_action, self._step, "One step on (→)", button_style="primary"), "bv-repeats"
+        )
+        self.play = styled(button("Play", self._run_action, self._play_or_pause, "Play or pause (space)"), "bv-play")
+        self.run = button("Run to end", self._run_action, self._run_to_end)
+        self.slider = on_change(styled(w.IntSlider(readout=False), "bv-grow"), self._run_action, self._view_model.seek)
         self.position = styled(w.Label(), "bv-position")
         controls = row(self.back, self.step, self.play, self.run, self.slider, self.position, self.reset)
         self.widget = styled(controls, "bv-transport")

@@ -18,7 +18,7 @@ from beamviz.backends.hf.loading import without_progress_bars
 from beamviz.widget import panels
 from beamviz.widget.branch_bar import BranchBar
 from beamviz.widget.canvas import Canvas
-from beamviz.widget.controls import Action, PlaybackControls, set_class, set_shown, styled
+from beamviz.widget.controls import Action, PlaybackControls, Shared, set_class, set_shown, styled
 from beamviz.widget.findings import FindingsTab
 from beamviz.widget.frame import Frame
 from beamviz.widget.progress import ProgressReporter
@@ -50,14 +50,14 @@ class Explorer(w.VBox):
         self._progress = ProgressReporter(self._canvas)
         self._show_status = self._progress.show_status
         self._form = SettingsForm(view_model, self._run_action, functools.partial(set_class, self, "bv-stale"))
-        arguments = (view_model, self._run_action, self._show_status, self._form.apply_edits)
-        self._playback = PlaybackControls(view_model, self._run_action, self._form.apply_edits)
-        self._branch_bar = BranchBar(*arguments)
+        shared = Shared(view_model, self._run_action, self._show_status, self._form.apply_edits)
+        self._playback = PlaybackControls(shared)
+        self._branch_bar = BranchBar(shared)
         self._rows = None if runs is None else RowList(view_model, runs, self._show_status)
-        self._findings = FindingsTab(*arguments, self._rows)
+        self._findings = FindingsTab(shared, self._rows)
         # The viewer draws the tabs Step and Results itself. These have controls, and lie over its panel.
         self._tabs: dict[str, AskTab | FindingsTab | SettingsForm | ShareTab] = {
-            "Ask": AskTab(*arguments),
+            "Ask": AskTab(shared),
             "Findings": self._findings,
             "Settings": self._form,
             "Share": ShareTab(view_model, self._run_action, self._canvas, runs),

@@ -16,8 +16,8 @@ from beamviz.text.code import as_keywords
 from beamviz.widget import panels
 from beamviz.widget.controls import (
     Action,
-    RunAction,
-    ShowStatus,
+    Part,
+    Shared,
     Suggestion,
     SuggestionList,
     button,
@@ -26,36 +26,26 @@ from beamviz.widget.controls import (
     styled,
 )
 from beamviz.widget.row_list import RowList, is_finding_of
-from beamviz.widget.view_model import ViewModel
 
 _SOME_BEAMS = 4
 
 
-class FindingsTab:
+class FindingsTab(Part):
     """Lists what is wrong with the current branch and, if there are captured `rows`, the causes that they share.
 
     `count` is the number of things that it lists. Only a cause or a workaround has a button that applies it.
     """
 
-    def __init__(
-        self,
-        view_model: ViewModel,
-        run_action: RunAction,
-        show_status: ShowStatus,
-        apply_edits: Action,
-        rows: RowList | None,
-    ) -> None:
-        self._view_model = view_model
-        self._apply_edits = apply_edits
-        self._show_status = show_status
+    def __init__(self, shared: Shared, rows: RowList | None) -> None:
+        super().__init__(shared)
         self._rows = rows
         self.count = 0
-        self._list = SuggestionList(run_action, "bv-notice")
+        self._list = SuggestionList(self._run_action, "bv-notice")
         self._summary = w.HTML()
         tooltip = "Run the call again with one thing changed at a time"
-        self._find = button("Find the cause", run_action, self._find_cause, tooltip)
+        self._find = button("Find the cause", self._run_action, self._find_cause, tooltip)
         tooltip = "Diagnose all the rows together, and group them by cause"
-        self._find_all = button("Find the causes in all rows", run_action, self._find_causes, tooltip)
+        self._find_all = button("Find the causes in all rows", self._run_action, self._find_causes, tooltip)
         self.widget = styled(w.VBox([self._list.widget, self._summary, row(self._find_all, self._find)]), "bv-findings")
 
     def update(self) -> None:

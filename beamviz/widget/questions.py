@@ -1,7 +1,6 @@
 """The Ask tab.
 
-Each form has a `widget` to display and an `update` method, which is called after every action. Every question calls
-`apply_edits` first, so that its answer is about the prompt and the settings that the user sees in the fields.
+Every question applies the edits first, so that its answer is about the prompt and the settings in the fields.
 """
 
 import functools
@@ -23,9 +22,8 @@ from beamviz.text.words import count
 from beamviz.widget import panels
 from beamviz.widget.attributions import AttributionPanel, FlipPanel
 from beamviz.widget.controls import (
-    Action,
-    RunAction,
-    ShowStatus,
+    Part,
+    Shared,
     Suggestion,
     SuggestionList,
     button,
@@ -36,30 +34,29 @@ from beamviz.widget.controls import (
     styled,
     text_field,
 )
-from beamviz.widget.view_model import ViewModel
 
 
-class WhyNotForm:
+class WhyNotForm(Part):
     """A field for the text that the user wanted, and the answer of `Search.why_not`."""
 
-    def __init__(
-        self, view_model: ViewModel, run_action: RunAction, show_status: ShowStatus, apply_edits: Action
-    ) -> None:
-        self._view_model = view_model
-        self._show_status = show_status
-        self._apply_edits = apply_edits
+    def __init__(self, shared: Shared) -> None:
+        super().__init__(shared)
         self._shown: Explanation | None = None
-        self._encoder_decoder = view_model.record.prompt.encoder_decoder
+        self._encoder_decoder = self._view_model.record.prompt.encoder_decoder
         self.text = text_field("the text you wanted")
         options = [("as a beginning", False), ("as a whole output", True)]
         self.is_complete = w.Dropdown(options=options, value=self._encoder_decoder)
         self.max_width = number_field("up to", "16")
         self.answer = w.HTML()
-        self._fixes = SuggestionList(run_action, "bv-report")
-        ask = button("Why not?", run_action, self._ask, "Follow this text through the search", button_style="primary")
-        self._clear = button("Clear", run_action, view_model.clear_answer, "Stop drawing the wanted text")
-        find_fix = button("Find a fix", run_action, self._find_fix, "Rerun with other settings, to see which return it")
-        find_width = row(button("Find the smallest width", run_action, self._find_width), self.max_width)
+        self._fixes = SuggestionList(self._run_action, "bv-report")
+        ask = button(
+            "Why not?", self._run_action, self._ask, "Follow this text through the search", button_style="primary"
+        )
+        self._clear = button("Clear", self._run_action, self._view_model.clear_answer, "Stop drawing the wanted text")
+        find_fix = button(
+            "Find a fix", self._run_action, self._find_fix, "Rerun with other settings, to see which return it"
+        )
+        find_width = row(button("Find the smallest width", self._run_action, self._find_width), self.max_width)
         controls = row(styled(self.text, "bv-line"), ask, self.is_complete, self._clear)
         self.widget = w.VBox([controls, self.answer, self._fixes.widget, row(find_fix, find_width)])
 
@@ -114,22 +111,18 @@ class WhyNotForm:
             yield width
 
 
-class OddsForm:
+class OddsForm(Part):
     """A field for an outcome, and its odds beside those that were found on other branches."""
 
-    def __init__(
-        self, view_model: ViewModel, run_action: RunAction, show_status: ShowStatus, apply_edits: Action
-    ) -> None:
-        self._view_model = view_model
-        self._apply_edits = apply_edits
-        self._show_status = show_status
+    def __init__(self, shared: Shared) -> None:
+        super().__init__(shared)
         self.text = text_field("a text to look for, or choices as in yes|no")
         self.is_pattern = w.Checkbox(description="as a pattern", indent=False)
         self.answer = w.HTML()
-        ask = button("Find the odds", run_action, self._ask, "Colour the tree by this outcome")
+        ask = button("Find the odds", self._run_action, self._ask, "Colour the tree by this outcome")
         self.samples = number_field("samples", "100")
         self.samples.placeholder = ""
-        draw = button("Draw samples", run_action, self._draw_samples, "Switch to plain sampling, in a new branch")
+        draw = button("Draw samples", self._run_action, self._draw_samples, "Switch to plain sampling, in a new branch")
         self.widget = w.VBox(
             [row(styled(self.text, "bv-line"), ask, self.is_pattern, row(self.samples, draw)), self.answer]
         )
@@ -180,21 +173,19 @@ class OddsForm:
         self._view_model.draw_samples(int(samples))
 
 
-class ForceForm:
+class ForceForm(Part):
     """A field for a text to force, and the button that marks look-alike beams, with its answer for each branch."""
 
-    def __init__(
-        self, view_model: ViewModel, run_action: RunAction, show_status: ShowStatus, apply_edits: Action
-    ) -> None:
-        self._view_model = view_model
-        self._apply_edits = apply_edits
-        self._show_status = show_status
+    def __init__(self, shared: Shared) -> None:
+        super().__init__(shared)
         self.text = text_field("a continuation of the selected token or the best beam")
         self._look_alikes: dict[Record, str] = {}
         self._report = w.HTML()
-        force = button("Fork with this text", run_action, self._force, "At the end of a search, it begins the output")
+        force = button(
+            "Fork with this text", self._run_action, self._force, "At the end of a search, it begins the output"
+        )
         tooltip = "Mark with ≈ the beams in nearly the same state as a better one"
-        alike = button("Mark look-alike beams", run_action, self._mark_look_alikes, tooltip)
+        alike = button("Mark look-alike beams", self._run_action, self._mark_look_alikes, tooltip)
         self.widget = w.VBox([row(styled(self.text, "bv-line"), force, alike), self._report])
 
     def update(self) -> None:
@@ -216,16 +207,13 @@ class ForceForm:
         self._look_alikes[self._view_model.record] = repr(self._view_model.search.look_alikes())
 
 
-class AskTab:
+class AskTab(Part):
     """All the questions, each with its latest answer, and then the other answers that the branch has."""
 
-    def __init__(
-        self, view_model: ViewModel, run_action: RunAction, show_status: ShowStatus, apply_edits: Action
-    ) -> None:
-        self._view_model = view_model
-        arguments = (view_model, run_action, show_status, apply_edits)
-        flip, attribution = FlipPanel(*arguments), AttributionPanel(view_model, run_action)
-        why_not, odds, force = WhyNotForm(*arguments), OddsForm(*arguments), ForceForm(*arguments)
+    def __init__(self, shared: Shared) -> None:
+        super().__init__(shared)
+        flip, attribution = FlipPanel(shared), AttributionPanel(shared)
+        why_not, odds, force = WhyNotForm(shared), OddsForm(shared), ForceForm(shared)
         self._parts = (flip, attribution, why_not, odds, force)
         self._others = w.HTML()
         children = [flip.widget, attribution.widget, why_not.widget, _heading("How often?"), odds.widget]
