@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from beamviz.text.code import describe_code
 from beamviz.text.html import literal
-from beamviz.text.words import visible
+from beamviz.text.words import visible_mid_text
 
 
 class Answer:
@@ -21,7 +21,7 @@ class Answer:
 
     def html(self) -> str:
         """Show the answer as HTML. Unless it has a form of its own, that is each line of its text."""
-        return "".join(f"<div>{literal(visible('.' + line)[1:])}</div>" for line in repr(self).split("\n"))
+        return "".join(f"<div>{literal(visible_mid_text(line))}</div>" for line in repr(self).split("\n"))
 
     def _repr_html_(self) -> str:
         return self.html()

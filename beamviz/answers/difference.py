@@ -6,7 +6,7 @@ from typing import Any
 
 from beamviz.answers.base import Answer
 from beamviz.text.code import brief
-from beamviz.text.html import literal
+from beamviz.text.html import table
 
 #: What a `Difference` was found to do.
 CAUSE, CHANGES_TEXT, NO_EFFECT, NOT_TRIED = "cause", "changes the text", "none", "not tried"
@@ -93,11 +93,7 @@ def as_table(differences: Sequence[Difference]) -> str:
     """Show differences as HTML: what differs, both values, and whether it mattered."""
     if not differences:
         return ""
-    rows = [("th", ("What differs", "In this call", "In the reference", "Reference", "Effect"))]
-    for each in differences[:_MOST_ROWS]:
-        rows.append(("td", (listed([each]), *each.shown_values, each.source, each.effect)))
-    lines = (
-        "".join(f'<{tag} style="text-align: left">{literal(cell)}</{tag}>' for cell in cells) for tag, cells in rows
-    )
+    header = ("What differs", "In this call", "In the reference", "Reference", "Effect")
+    rows = [(listed([each]), *each.shown_values, each.source, each.effect) for each in differences[:_MOST_ROWS]]
     more = f"<p>… and {len(differences) - _MOST_ROWS:,} more.</p>" if len(differences) > _MOST_ROWS else ""
-    return f'<table class="bv-differences"><tr>{"</tr><tr>".join(lines)}</tr></table>{more}'
+    return table(header, rows, "bv-differences") + more

@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
+
+from beamviz.text.words import shared_length
 
 #: A mark is a control token of a template, such as ``<|im_start|>`` or ``[/INST]``.
 MARK = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
@@ -123,15 +124,12 @@ def read_chat_template(tokenizer: Any) -> ChatTemplate | None:
 
 def _common_start(a: str, b: str) -> str:
     """The beginning that two texts share, without cutting a mark in two."""
-    return "".join(_equal_pieces(_MARK_OR_CHARACTER.findall(a), _MARK_OR_CHARACTER.findall(b)))
+    pieces = _MARK_OR_CHARACTER.findall(a)
+    return "".join(pieces[: shared_length(pieces, _MARK_OR_CHARACTER.findall(b))])
 
 
 def _common_end(a: str, b: str) -> str:
     """The ending that two texts share, without cutting a mark in two."""
-    backwards = _equal_pieces(_MARK_OR_CHARACTER.findall(a)[::-1], _MARK_OR_CHARACTER.findall(b)[::-1])
-    return "".join(reversed(backwards))
-
-
-def _equal_pieces(a: list[str], b: list[str]) -> list[str]:
-    """The pieces before the first one in which two lists differ."""
-    return [piece for piece, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))]
+    pieces = _MARK_OR_CHARACTER.findall(a)
+    length = shared_length(pieces[::-1], _MARK_OR_CHARACTER.findall(b)[::-1])
+    return "".join(pieces[len(pieces) - length :])

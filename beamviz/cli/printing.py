@@ -3,7 +3,7 @@
 import json
 from typing import TYPE_CHECKING
 
-from beamviz.text.words import visible
+from beamviz.text.words import visible_lines
 
 if TYPE_CHECKING:
     from beamviz.api import Search
@@ -11,9 +11,7 @@ if TYPE_CHECKING:
 
 def print_answer(answer: object, data: object) -> None:
     """Print `data` as JSON or, if it is None, print `answer` with its control characters made visible."""
-    # `visible` also marks spaces at the start of a text, so a leading dot keeps the indentation as it is.
-    lines = (visible("." + line)[1:] for line in str(answer).split("\n"))
-    print("\n".join(lines) if data is None else json.dumps(data))
+    print(visible_lines(str(answer)) if data is None else json.dumps(data))
 
 
 def print_search(search: "Search", as_json: bool) -> None:

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from beamviz.text.words import decode_bytes, quote, visible, with_base
 
+#: A sequence of token ids.
+Ids = tuple[int, ...]
+
 
 class Vocabulary:
     """The bytes of each token. This base class has no tokenizer, and shows a token that it does not know as its id.

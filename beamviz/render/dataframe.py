@@ -10,7 +10,7 @@ import pandas as pd
 from beamviz.answers.attribution import Attribution
 from beamviz.record.atomic import replacing
 from beamviz.record.record import Record
-from beamviz.render.listing import text_html
+from beamviz.text.html import text_html
 
 _COLUMNS = ["step", "depth", "rank", "token", "text", "fate", "log_prob", "score", "cut", "rule", "group"]
 _COLUMNS += ["evicted_at", "key", "parent"]

@@ -13,6 +13,7 @@ from beamviz.render.style import group_name
 from beamviz.render.terminal import shared_start
 from beamviz.render.visible_nodes import ranked_keys
 from beamviz.text.code import brief
+from beamviz.text.html import text_html
 from beamviz.text.numbers import probability, written_scores
 from beamviz.text.words import visible, visible_mid_text
 
@@ -28,14 +29,6 @@ _ORIGINS = {
     "default": "generate's default",
     "beamviz": "beamviz's default",
 }
-
-
-def text_html(text: str, kind: str = "bv-text") -> str:
-    """Wrap a user's or a model's text in a span of CSS class `kind`, so that it is shown literally.
-
-    The two other classes stop old and new versions of MathJax from typesetting dollar signs.
-    """
-    return f'<span class="{kind} tex2jax_ignore mathjax_ignore">{escape(text)}</span>'
 
 
 def tokens_html(record: Record, tokens: Sequence[int], skip: int = 0) -> str:

@@ -18,7 +18,7 @@ from beamviz.record.record import Record
 from beamviz.render.answers import all_findings, answer_html, every_answer, other_notices
 from beamviz.render.hover import tooltips
 from beamviz.render.layout import layout
-from beamviz.render.listing import both_results, settings_table, text_html, text_list
+from beamviz.render.listing import both_results, settings_table, text_list
 from beamviz.render.node_index import node_index_of
 from beamviz.render.prose import prose, writes_one_text
 from beamviz.render.ranking import Ranking, alternatives, step_ranking
@@ -27,6 +27,7 @@ from beamviz.render.sentences.branches import branch_names
 from beamviz.render.sentences.steps import step_sentence
 from beamviz.render.viewer import prose_payload, read_asset, scene_payload, viewer_files
 from beamviz.render.visible_nodes import ranked_keys
+from beamviz.text.html import text_html
 from beamviz.text.words import visible
 
 _ROWS, _OVERVIEW_ROWS = 40, 18

@@ -14,10 +14,10 @@ from typing import Any
 
 from beamviz.answers.difference import Difference, as_table
 from beamviz.record.record import Record
-from beamviz.render.listing import text_html
 from beamviz.render.page import branch_payload, fill_page, to_json
 from beamviz.render.sentences.report import COMPLETE_FIX, ReportCause
 from beamviz.render.viewer import read_asset
+from beamviz.text.html import text_html
 from beamviz.text.words import count, visible
 
 #: A page has the trees of at most this many rows, those with a cause first. Its table has all the rows.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from beamviz.answers.line import Line
-from beamviz.render.listing import text_html
+from beamviz.text.html import table, text_html
 from beamviz.text.words import visible
 
 NOTHING = (
@@ -11,7 +11,6 @@ NOTHING = (
     "client."
 )
 _MOST = 50  # how many runs are listed
-_CELL = 'style="text-align: left; vertical-align: top; white-space: pre-wrap; max-width: 44em"'
 
 
 def as_text(lines: Sequence[Line], notices: Sequence[str]) -> str:
@@ -34,16 +33,11 @@ def as_html(lines: Sequence[Line], notices: Sequence[str]) -> str:
     if not lines:
         return paragraphs or f"<p>{NOTHING}</p>"
     columns = 4 if any(line.note for line in lines) else 3
-    rows = [_html_row("th", ["run", "prompt", "output", "note"][:columns])]
-    for number, line in enumerate(lines[:_MOST]):
-        cells = [str(number), line.shown_prompt(160), line.shown_output(240), line.note]
-        rows.append(_html_row("td", cells[:columns]))
-    return f"<table>{''.join(rows)}</table>{_rest(lines)}{paragraphs}"
-
-
-def _html_row(tag: str, cells: Sequence[str]) -> str:
-    html = "".join(f"<{tag} {_CELL}>{text_html(cell, 'bv-words')}</{tag}>" for cell in cells)
-    return f"<tr>{html}</tr>"
+    rows = [
+        [str(number), line.shown_prompt(160), line.shown_output(240), line.note][:columns]
+        for number, line in enumerate(lines[:_MOST])
+    ]
+    return table(["run", "prompt", "output", "note"][:columns], rows) + _rest(lines) + paragraphs
 
 
 def _rest(lines: Sequence[Line]) -> str:

@@ -9,10 +9,10 @@ from torch import Tensor
 from beamviz.backends.protocol import Draws, Session
 from beamviz.record.entries import is_real
 from beamviz.record.record import Record
+from beamviz.record.vocabulary import Ids
 from beamviz.search.phrases import token_words, unlisted_words
 from beamviz.search.stepper import PendingStep
 
-Ids = tuple[int, ...]
 _MOST_DRAWS = 20  # for one token, while the server goes on drawing a banned one
 
 

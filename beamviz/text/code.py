@@ -42,17 +42,17 @@ def brief(value: object) -> str:
 
 def as_keywords(settings: Mapping[str, Any]) -> str:
     """Settings as they would be typed in a call, however long that is."""
-    return ", ".join(f"{name}={_as_code(value)}" for name, value in settings.items())
+    return ", ".join(f"{name}={as_code(value)}" for name, value in settings.items())
 
 
-def _as_code(value: Any) -> str:
+def as_code(value: Any) -> str:
     """Write a value as Python. A function goes by its name, and any other object by that of its class."""
     if isinstance(value, list):
-        return f"[{', '.join(map(_as_code, value))}]"
+        return f"[{', '.join(map(as_code, value))}]"
     if isinstance(value, tuple):
-        return f"({', '.join(map(_as_code, value))}{',' if len(value) == 1 else ''})"
+        return f"({', '.join(map(as_code, value))}{',' if len(value) == 1 else ''})"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_as_code(key)}: {_as_code(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{as_code(key)}: {as_code(item)}" for key, item in value.items()) + "}"
     if isinstance(value, float) and not math.isfinite(value):
         return f'float("{value}")'
     if is_plain(value):

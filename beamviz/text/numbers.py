@@ -55,3 +55,8 @@ def percent(log_prob: float) -> str:
     if 0 < percentage < 0.095:
         return "<.1%"
     return f"{percentage:.1f}%" if percentage < 9.95 else f"{percentage:.0f}%"
+
+
+def finite(value: float) -> float:
+    """Clamp a value, since infinities can be neither subtracted from each other nor saved as JSON."""
+    return max(-1e9, min(1e9, value))

@@ -82,6 +82,11 @@ def visible_mid_text(text: str) -> str:
     return visible("." + text)[1:]
 
 
+def visible_lines(text: str) -> str:
+    """Like `visible`, but keep the line breaks and the indentation."""
+    return "\n".join(map(visible_mid_text, text.split("\n")))
+
+
 def without_folder(name: str) -> str:
     """Shorten a model's name to its last part, if it is an absolute path."""
     path = PureWindowsPath(name)  # it takes both kinds of slash

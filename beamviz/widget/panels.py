@@ -5,8 +5,9 @@ from html import escape
 from beamviz.record.record import Record
 from beamviz.render.hover import candidate_facts, later_remarks
 from beamviz.render.image import describe
-from beamviz.render.listing import text_html, tokens_html
+from beamviz.render.listing import tokens_html
 from beamviz.render.node_index import IndexedCandidate, node_index_of
+from beamviz.text.html import text_html
 from beamviz.text.words import quote, visible
 
 _SELECTED_TOKENS = 12

@@ -8,8 +8,8 @@ import ipywidgets as w
 
 from beamviz.record.record import Record
 from beamviz.record.vocabulary import Vocabulary
-from beamviz.render.listing import text_html
 from beamviz.render.prompt_places import message_texts
+from beamviz.text.html import text_html
 from beamviz.widget import panels
 from beamviz.widget.controls import RunAction, button, row, set_class, set_shown, styled
 

@@ -7,9 +7,9 @@ from beamviz.answers.attribution import Attribution
 from beamviz.api import Finding, Search
 from beamviz.record.record import Prompt, Record
 from beamviz.render import prompt as drawing
-from beamviz.render.listing import text_html
 from beamviz.render.prompt_media import media_html
 from beamviz.render.prompt_tokens import PromptPiece, prompt_pieces
+from beamviz.text.html import text_html
 from beamviz.text.words import quote
 
 _SCORE = '<button data-do="score">{}</button>'

@@ -5,9 +5,9 @@ from html import escape
 
 from beamviz.api import Finding, Runs, Search
 from beamviz.render.answers import all_findings
-from beamviz.render.listing import text_html
 from beamviz.render.runs_table import NOTHING
 from beamviz.render.sentences.report import ReportCause
+from beamviz.text.html import text_html
 from beamviz.widget.controls import ShowStatus
 from beamviz.widget.view_model import ViewModel
 

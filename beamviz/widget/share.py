@@ -8,7 +8,7 @@ import ipywidgets as w
 
 from beamviz.api import Runs
 from beamviz.record.record import Record
-from beamviz.render.listing import text_html
+from beamviz.text.html import text_html
 from beamviz.widget.canvas import Canvas
 from beamviz.widget.controls import RunAction, button, row
 from beamviz.widget.view_model import ViewModel

@@ -5,9 +5,9 @@ import bisect
 
 from IPython.display import DisplayHandle, display
 
-from beamviz.render.listing import text_html
 from beamviz.render.scene import Scene
 from beamviz.render.svg import scene_svg
+from beamviz.text.html import text_html
 from beamviz.widget.canvas import Canvas
 from beamviz.widget.frame import Frame
 

@@ -15,6 +15,7 @@ from beamviz.analysis.wanted import read_wanted
 from beamviz.answers.attribution import Attribution
 from beamviz.search import Branch, run
 from beamviz.search.progress import progress_bar
+from beamviz.text.numbers import finite
 
 #: A prompt with more words than this is first left out in larger parts, and only those that matter most are split.
 MOST_WORDS = 60
@@ -55,7 +56,7 @@ def attribute(branch: Branch, text: Any, instead_of: Any, spans: Sequence[str] |
             prompts = [rebuild(words_without(words, span)) for span in batch]
             for span, value in zip(batch, run(measurer.after(prompts), reuse_logits=False), strict=True):
                 if not math.isnan(value):
-                    preferences[span] = _finite(value)
+                    preferences[span] = finite(value)
                 elif span == _NOTHING:
                     raise ValueError("The model gives NaN, or neither text has a chance, so no effect can be measured.")
             advance(_cost(words, batch))
@@ -126,8 +127,3 @@ def _effects(
         effects.append(preferences[_NOTHING] - preferences[span] if was_left_out else None)
         index = span.stop
     return pieces, effects
-
-
-def _finite(value: float) -> float:
-    """Clamp a value, since infinities can be neither subtracted from each other nor saved as JSON."""
-    return max(-1e9, min(1e9, value))

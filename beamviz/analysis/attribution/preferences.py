@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from beamviz.analysis.attribution.words import Ids, PromptForm
+from beamviz.analysis.attribution.words import PromptForm
 from beamviz.backends.user_call import PromptInput
+from beamviz.record.vocabulary import Ids
 from beamviz.search import Branch, Overrides, gather, score, start_rerun
 from beamviz.search.scoring import log_probs_of_endings
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from beamviz.backends.chat_template import MARK
+from beamviz.record.vocabulary import Ids
 from beamviz.search import Branch
 
 _WORD = re.compile(r"\s*\n|\s*(?:[\u2e80-\u9fff]|[^\s\u2e80-\u9fff]+)|\s+")
 _ROLES = ("system", "user", "assistant", "model")
-Ids = tuple[int, ...]
 #: A prompt in one of the forms that `Search` takes: a text, token ids or chat messages.
 PromptForm = str | list[int] | list[dict]
 

@@ -16,11 +16,11 @@ from torch import Tensor
 from beamviz.answers.comparison import Rescoring
 from beamviz.backends.protocol import ModelChanged
 from beamviz.record.record import Record
-from beamviz.record.vocabulary import Vocabulary
+from beamviz.record.vocabulary import Ids, Vocabulary
 from beamviz.search import Branch, run, score
+from beamviz.text.numbers import finite
 from beamviz.text.words import shared_length
 
-Ids = tuple[int, ...]
 #: A value for each token, or None where it is not known.
 PerToken = list[float | None]
 
@@ -258,4 +258,4 @@ def _end_offsets(record: Record, tokens: Ids) -> list[int]:
 
 def _finite(values: list[float]) -> PerToken:
     """Make values fit for JSON, which has no infinity or NaN: infinities are clamped, and NaN becomes None."""
-    return [None if math.isnan(value) else max(-1e9, min(1e9, value)) for value in values]
+    return [None if math.isnan(value) else finite(value) for value in values]

@@ -12,7 +12,8 @@ import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
-Ids = tuple[int, ...]
+from beamviz.record.vocabulary import Ids
+
 _Z = 1.96  # for a 95% interval
 
 

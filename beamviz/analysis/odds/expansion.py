@@ -5,8 +5,8 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
-from beamviz.analysis.odds.estimator import Ids
 from beamviz.record.record import Record
+from beamviz.record.vocabulary import Ids
 from beamviz.search import Branch, gather, nodes
 from beamviz.search.scoring import check_repeatable
 

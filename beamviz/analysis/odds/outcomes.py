@@ -9,11 +9,12 @@ from typing import Any
 
 from beamviz.analysis.alignment import normalize
 from beamviz.analysis.expected import as_bool, read_expected
-from beamviz.analysis.odds.estimator import Ids, estimate
+from beamviz.analysis.odds.estimator import estimate
 from beamviz.analysis.odds.expansion import expanded, sampled
 from beamviz.analysis.odds.turning_points import MOST_CANDIDATES, turning_points
 from beamviz.answers.odds import Odds
 from beamviz.record.settings import MAX_NODE_BUDGET, MAX_SAMPLES
+from beamviz.record.vocabulary import Ids
 from beamviz.search import Branch, run
 from beamviz.search.progress import progress_bar
 from beamviz.text.code import describe_code

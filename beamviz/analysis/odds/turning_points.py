@@ -7,10 +7,11 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
-from beamviz.analysis.odds.estimator import Estimate, Ids, estimate
+from beamviz.analysis.odds.estimator import Estimate, estimate
 from beamviz.analysis.odds.expansion import sampled
 from beamviz.answers.odds import TurningPoint
 from beamviz.record.characters import group_tokens
+from beamviz.record.vocabulary import Ids
 from beamviz.search import Branch, Overrides, gather, rerun, run
 
 MOST_CANDIDATES = 6

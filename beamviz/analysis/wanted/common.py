@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from beamviz.analysis.alignment import Chunk, chunks
 from beamviz.record.entries import distinct
+from beamviz.record.vocabulary import Ids
 from beamviz.search import Branch
 from beamviz.text.words import quote
-
-Tokens = tuple[int, ...]
 
 #: A prompt needs this many tokens before a text that begins with it is sure to repeat it, and not only to resemble it.
 SHORTEST_ECHO = 3
@@ -35,7 +34,7 @@ class Adjustment(Enum):
 class Wanted:
     """The tokens to follow, their text, and how they differ from what was given."""
 
-    tokens: Tokens
+    tokens: Ids
     text: str
     adjustments: tuple[Adjustment, ...] = ()
 
@@ -51,7 +50,7 @@ class UnwritableText(ValueError):
 class FinishedText(NamedTuple):
     """A finished text. It `is_returned` if the user takes it from the search, and it is not only a runner-up."""
 
-    tokens: Tokens
+    tokens: Ids
     chunks: list[Chunk]
     is_returned: bool
 
@@ -71,7 +70,7 @@ def finished_outputs(branch: Branch) -> list[FinishedText]:
     ]
 
 
-def unpadded_length(branch: Branch, tokens: Tokens, outputs: list[FinishedText]) -> int:
+def unpadded_length(branch: Branch, tokens: Ids, outputs: list[FinishedText]) -> int:
     """Count the tokens before the padding, which follows an EOS token or an output that a criterion stopped."""
     ends = [index + 1 for index, token in enumerate(tokens) if token in branch.plan.eos]
     for output in outputs:

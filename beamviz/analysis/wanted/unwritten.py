@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from beamviz.analysis.alignment import align, chunks, decompose, normalize, text_after
-from beamviz.analysis.wanted.common import Adjustment, FinishedText, Tokens, UnwritableText, Wanted, unpadded_length
+from beamviz.analysis.wanted.common import Adjustment, FinishedText, UnwritableText, Wanted, unpadded_length
 from beamviz.analysis.wanted.variants import Reading, encode
+from beamviz.record.vocabulary import Ids
 from beamviz.search import Branch, ScoredText, gather, score
 from beamviz.search.fork import opening_tokens, read_tokens
 from beamviz.search.nodes import allowed_tokens
@@ -43,7 +44,7 @@ def candidate_spellings(branch: Branch, variants: list[Reading], outputs: list[F
     if plausible and fewest > max(len(decompose(each.variant.text)) for each in plausible):
         aligned = []  # an output repeats less of the prompt than the text does
     best = [each for each in aligned if each.unaligned == fewest] or plausible or candidates
-    by_tokens: dict[Tokens, Spelling] = {}
+    by_tokens: dict[Ids, Spelling] = {}
     for candidate in best:
         by_tokens.setdefault(candidate.wanted.tokens, candidate)
     return list(by_tokens.values())
@@ -109,7 +110,7 @@ def _spellings(branch: Branch, variant: Reading, outputs: list[FinishedText]) ->
         yield Spelling(Wanted(tokens, variant.text, variant.adjustments), variant, None)
         return
 
-    def candidate(joined: Tokens, leaves_early: bool) -> Spelling:
+    def candidate(joined: Ids, leaves_early: bool) -> Spelling:
         wanted = Wanted(tokens, variant.text, variant.adjustments)
         if joined != tokens:
             wanted = Wanted(joined, variant.text, (*variant.adjustments, Adjustment.SEARCH_TOKENS))
@@ -133,7 +134,7 @@ def _spellings(branch: Branch, variant: Reading, outputs: list[FinishedText]) ->
         yield candidate(longest, False)
 
 
-def _continued(branch: Branch, tokens: Tokens, text: str) -> Tokens | None:
+def _continued(branch: Branch, tokens: Ids, text: str) -> Ids | None:
     """Add a text to some tokens, if the tokenizer can spell exactly that text in the middle of an output."""
     vocabulary = branch.record.vocabulary
     if vocabulary.unwritable(text):
@@ -142,7 +143,7 @@ def _continued(branch: Branch, tokens: Tokens, text: str) -> Tokens | None:
     return tokens + added if vocabulary.spell(added, start=False) == text else None
 
 
-def _in_form_of_output(branch: Branch, text: str, tokens: Tokens, outputs: list[FinishedText]) -> Tokens:
+def _in_form_of_output(branch: Branch, text: str, tokens: Ids, outputs: list[FinishedText]) -> Ids:
     """Add what the model writes and nobody types, such as BART's opening token and Whisper's timestamps."""
     record = branch.record
     if record.prompt.encoder_decoder and (best := record.best_result()):
@@ -151,7 +152,7 @@ def _in_form_of_output(branch: Branch, text: str, tokens: Tokens, outputs: list[
     return tokens if tokens[: len(opening)] == opening else opening + tokens
 
 
-def _opening(branch: Branch, outputs: list[FinishedText]) -> Tokens:
+def _opening(branch: Branch, outputs: list[FinishedText]) -> Ids:
     """Find the special token with which an encoder-decoder model is made to begin, or begins by itself."""
     record, forced = branch.record, opening_tokens(branch)
     if forced or not outputs or not record.prompt.encoder_decoder:

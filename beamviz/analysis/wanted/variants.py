@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from beamviz.analysis.alignment import chunks, decompose, echo_end, text_after
-from beamviz.analysis.wanted.common import SHORTEST_ECHO, Adjustment, Tokens, prompt_adjustment
+from beamviz.analysis.wanted.common import SHORTEST_ECHO, Adjustment, prompt_adjustment
+from beamviz.record.vocabulary import Ids
 from beamviz.search import Branch
 
 
@@ -45,7 +46,7 @@ def variants_of(branch: Branch, text: str) -> list[Reading]:
     return variants
 
 
-def encode(branch: Branch, variant: Reading) -> Tokens | None:
+def encode(branch: Branch, variant: Reading) -> Ids | None:
     """Have the tokenizer spell a variant as the start of an output. The result is None if it cannot."""
     vocabulary = branch.record.vocabulary
     if vocabulary.unwritable(variant.text):

@@ -10,13 +10,13 @@ from beamviz.analysis.wanted.common import (
     SHORTEST_ECHO,
     Adjustment,
     FinishedText,
-    Tokens,
     Wanted,
     padding_tokens,
     prompt_adjustment,
     unpadded_length,
 )
 from beamviz.analysis.wanted.variants import Reading, encode, variants_of
+from beamviz.record.vocabulary import Ids
 from beamviz.search import Branch
 from beamviz.text.words import shared_length
 
@@ -78,7 +78,7 @@ def _is_padding(branch: Branch, text: str, output: FinishedText) -> bool:
     return not text.strip(" ")
 
 
-def _with_tokens(branch: Branch, variant: Reading, tokens: Tokens) -> Wanted:
+def _with_tokens(branch: Branch, variant: Reading, tokens: Ids) -> Wanted:
     """Pair a variant with tokens that the search chose, and note how they differ from the tokenizer's."""
     vocabulary, adjustments = branch.record.vocabulary, variant.adjustments
     written = [token for token in tokens if token not in vocabulary.special]
@@ -90,7 +90,7 @@ def _with_tokens(branch: Branch, variant: Reading, tokens: Tokens) -> Wanted:
     return Wanted(tokens, variant.text, tuple(dict.fromkeys(adjustments)))
 
 
-def read_ids(branch: Branch, tokens: Tokens, outputs: list[FinishedText]) -> Wanted:
+def read_ids(branch: Branch, tokens: Ids, outputs: list[FinishedText]) -> Wanted:
     """Take token ids as they are, except that a repeated prompt and any padding are removed."""
     adjustments = []
     if length := _prompt_length(branch, tokens, outputs):
@@ -102,7 +102,7 @@ def read_ids(branch: Branch, tokens: Tokens, outputs: list[FinishedText]) -> Wan
     return Wanted(tokens, branch.record.vocabulary.text(tokens), tuple(adjustments))
 
 
-def _prompt_length(branch: Branch, tokens: Tokens, outputs: list[FinishedText]) -> int:
+def _prompt_length(branch: Branch, tokens: Ids, outputs: list[FinishedText]) -> int:
     """Count the first ids that repeat the prompt, with any padding on its left."""
     record, padding = branch.record, padding_tokens(branch)
     start, skipped = record.prompt.start, 0

@@ -9,11 +9,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from beamviz.analysis.wanted import UnwritableText
+from beamviz.record.vocabulary import Ids
 from beamviz.search import Branch, gather
 from beamviz.search.nodes import next_probabilities
 from beamviz.text.words import quote
-
-Tokens = tuple[int, ...]
 
 _NEGLIGIBLE = 1e-4  # an unfinished spelling is dropped if it has less than this share of the finished ones
 _AT_ONCE = 16
@@ -38,7 +37,7 @@ class Place:
     """
 
     texts: tuple[str, str]
-    tokens: Tokens
+    tokens: Ids
     probabilities: tuple[float, float]
     own_probabilities: tuple[float, float]
     occurrences: int
@@ -57,7 +56,7 @@ async def measure_place(branch: Branch, text: object, instead_of: object) -> Pla
     kept, lead, occurrences = _find(branch, instead_of)
     spellings = _Spellings(branch, kept)
 
-    async def at_place(with_rules: bool) -> tuple[tuple[float, float], Tokens]:
+    async def at_place(with_rules: bool) -> tuple[tuple[float, float], Ids]:
         before, _ = await spellings.total(lead, with_rules, ends_word=False)
         (wanted, tokens), (written, _) = await gather(
             spellings.total(lead + each.encode(), with_rules, ends_word=True) for each in (text, instead_of)
@@ -72,7 +71,7 @@ async def measure_place(branch: Branch, text: object, instead_of: object) -> Pla
     return Place((text, instead_of), likeliest, probabilities, own, occurrences, spellings.is_bound)
 
 
-def _find(branch: Branch, part: str) -> tuple[Tokens, bytes, int]:
+def _find(branch: Branch, part: str) -> tuple[Ids, bytes, int]:
     """Give the tokens that are kept before a part of the output, the bytes between those and it, and its count."""
     record = branch.record
     pattern = re.escape(part.encode())
@@ -92,7 +91,7 @@ def _find(branch: Branch, part: str) -> tuple[Tokens, bytes, int]:
 class _Spellings:
     """Adds up the ways in which a search can go on with some bytes, after the tokens that are `kept`."""
 
-    def __init__(self, branch: Branch, kept: Tokens) -> None:
+    def __init__(self, branch: Branch, kept: Ids) -> None:
         self._branch, self._kept = branch, kept
         self._pieces = [branch.record.vocabulary.piece(token) for token in range(branch.setup.vocab_size)]
         self._by_first_byte: dict[bytes, list[int]] = defaultdict(list)
@@ -101,14 +100,14 @@ class _Spellings:
         self._word_tokens = [token for token, piece in enumerate(self._pieces) if _WORD.match(piece)]
         self.is_bound = False
 
-    async def total(self, data: bytes, with_rules: bool, *, ends_word: bool) -> tuple[float, Tokens]:
+    async def total(self, data: bytes, with_rules: bool, *, ends_word: bool) -> tuple[float, Ids]:
         """Give the probability of going on with `data`, and its likeliest spelling within the length limit, if any.
 
         With `ends_word`, a text does not count if its last word goes on, as "cat" does in "category".
         """
         ends_word = ends_word and bool(_WORD.match(data[-1:]))
-        finished: dict[Tokens, float] = {} if data else {(): 1.0}
-        waiting: list[tuple[float, Tokens, bytes]] = [(1.0, (), data)] if data else []
+        finished: dict[Ids, float] = {} if data else {(): 1.0}
+        waiting: list[tuple[float, Ids, bytes]] = [(1.0, (), data)] if data else []
         for _ in range(_MOST_PREFIXES // _AT_ONCE):
             least = _NEGLIGIBLE * sum(finished.values())
             waiting = sorted((each for each in waiting if each[0] > least), reverse=True)

@@ -1,6 +1,5 @@
 """Write the `generate` call that matches a search as Python code, which the user can paste into a program."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from beamviz.backends.hf.resolve import generate_keywords
 from beamviz.record.record import Record
 from beamviz.record.settings import CODE
 from beamviz.strategies.choice import NoEquivalent, equivalent_settings
-from beamviz.text.code import describe_code, is_plain
+from beamviz.text.code import as_code, describe_code, is_plain
 
 
 def generate_call(record: Record) -> str:
@@ -47,13 +46,4 @@ def _argument(name: str, value: Any) -> str:
     """Write a keyword's value. An object that has no literal is written as a variable named after the keyword."""
     if name in TENSOR_SETTINGS and value is not None:
         return f"torch.tensor({np.reshape(value, TENSOR_SETTINGS[name]).tolist()}, device=model.device)"
-    return _literal(value) if is_plain(value) else name
-
-
-def _literal(value: object) -> str:
-    """Do what `repr` does, but write infinities and NaN so that Python can read them back."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key!r}: {_literal(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_literal, value))}]"
-    return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
+    return as_code(value) if is_plain(value) else name

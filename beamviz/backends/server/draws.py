@@ -7,11 +7,12 @@ from dataclasses import replace
 from beamviz.backends.protocol import Draws
 from beamviz.backends.server.api import no_server
 from beamviz.backends.server.completion import Completion
-from beamviz.backends.server.prefixes import Ids, PrefixCache
+from beamviz.backends.server.prefixes import PrefixCache
 from beamviz.backends.server.splitting import split
 from beamviz.record.entries import End
 from beamviz.record.record import Prompt
 from beamviz.record.settings import PENALTIES, SAMPLER_OFF, Settings
+from beamviz.record.vocabulary import Ids
 
 
 class ServerDraws(Draws):

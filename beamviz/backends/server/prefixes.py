@@ -9,8 +9,7 @@ from beamviz.backends.server.completion import Completion, Token, is_whole
 from beamviz.backends.server.connection import Connection, ServerError
 from beamviz.backends.server.vocabulary import ServedVocabulary
 from beamviz.record.record import Prompt
-
-Ids = tuple[int, ...]
+from beamviz.record.vocabulary import Ids
 
 
 @dataclass

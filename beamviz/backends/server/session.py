@@ -10,7 +10,7 @@ from beamviz.backends.requests import Request, TextRequest
 from beamviz.backends.server.api import no_server
 from beamviz.backends.server.completion import Completion
 from beamviz.backends.server.draws import ServerDraws
-from beamviz.backends.server.prefixes import Ids, PrefixCache
+from beamviz.backends.server.prefixes import PrefixCache
 from beamviz.backends.server.splitting import split, with_likelier_start
 from beamviz.processors.chain import ProcessorSetup
 from beamviz.processors.criteria import Criterion
@@ -18,6 +18,7 @@ from beamviz.record.entries import RULED_OUT, End
 from beamviz.record.record import Execution, Prompt
 from beamviz.record.settings import PENALTIES, SAMPLER_OFF, Settings
 from beamviz.record.step import Hypothesis
+from beamviz.record.vocabulary import Ids
 
 _ROUNDING = 0.3  # how far two requests can differ on a log-probability
 

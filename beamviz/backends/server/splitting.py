@@ -4,8 +4,9 @@ import math
 import re
 
 from beamviz.backends.server.completion import is_whole
-from beamviz.backends.server.prefixes import Ids, PrefixCache
+from beamviz.backends.server.prefixes import PrefixCache
 from beamviz.record.record import Prompt
+from beamviz.record.vocabulary import Ids
 
 _WORD = re.compile(r"\s*[^\W\u2e80-\u9fff]+|\s*\S|\s+")
 

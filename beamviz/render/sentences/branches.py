@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from beamviz.record.record import Record
-from beamviz.text.words import quote
+from beamviz.text.words import quote, shared_length
 
 _WHOLE = 30  # a text of up to this many characters is not shortened
 _BEFORE, _AFTER = 10, 16  # about how many characters are shown around a difference
@@ -47,7 +47,7 @@ def _with_prompt(record: Record, prompt: str) -> str:
 
 def _excerpt(text: str, others: Sequence[str]) -> str:
     """Quote the words of a text at which it first differs from each of the others."""
-    places = sorted({_first_difference(text, other) for other in others if other != text})
+    places = sorted({shared_length(text, other) for other in others if other != text})
     if len(text) <= _WHOLE or not places:
         return quote(text, _WHOLE)
     shown = ""
@@ -62,11 +62,6 @@ def _excerpt(text: str, others: Sequence[str]) -> str:
     if end < len(text):
         shown += "…"
     return quote(shown, _MOST_DIFFERENCES * _WHOLE)
-
-
-def _first_difference(text: str, other: str) -> int:
-    pairs = enumerate(zip(text, other, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(text), len(other)))
 
 
 def _words_around(text: str, place: int) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from beamviz.render.sentences.causes import models_sentence
 from beamviz.render.sentences.tokens import token_at
 from beamviz.search.phrases import rule_words
 from beamviz.text.code import brief
-from beamviz.text.html import literal
+from beamviz.text.html import literal, table
 from beamviz.text.numbers import percent
 from beamviz.text.words import count, quote, shared_length, visible
 
@@ -76,9 +76,8 @@ class ComparisonWording:
         """Write the comparison for a notebook."""
         html = _paragraph(" ".join(self._findings))
         if self._flip_chances:
-            rows = [_table_row("Probability of", self._flip_tokens, "th")]
-            rows += [_table_row(f"in {side}", chances, "td") for side, chances in self._flip_chances.items()]
-            html += f"<table>{''.join(rows)}</table>"
+            rows = [(f"in {side}", *chances) for side, chances in self._flip_chances.items()]
+            html += table(["Probability of", *self._flip_tokens], rows)
         if self._flip_cause:
             html += _paragraph(self._flip_cause)
         return html
@@ -261,10 +260,6 @@ def _fate(record: Record, other: Record, tokens: tuple[int, ...], trace: Trace) 
 
 def _paragraph(text: str) -> str:
     return f"<p>{literal(visible(text))}</p>"
-
-
-def _table_row(heading: str, cells: list[str], tag: str) -> str:
-    return f"<tr><th>{heading}</th>" + "".join(f"<{tag}>{literal(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
 def missing_kl(obstacle: KlObstacle) -> str:

@@ -14,12 +14,11 @@ from beamviz.analysis.diagnose.symptoms import OF_THE_LIST
 from beamviz.processors.choices import Choices, choices_of
 from beamviz.processors.grammars import is_grammar
 from beamviz.record.settings import WARPERS
+from beamviz.record.vocabulary import Ids
 from beamviz.search.nodes import allowed_along
 from beamviz.search.phrases import setting_words
 from beamviz.search.ranked_list import filler_sentence, masked_sentence
 from beamviz.text.words import count, quote
-
-Tokens = tuple[int, ...]
 
 #: The constraint is led along at most so many batches of choices, which hold at most so many scores at each step.
 _MOST_BATCHES, _MOST_SCORES = 128, 2**26
@@ -125,14 +124,14 @@ def _check_constraint(case: Case, choices: Choices) -> tuple[str | None, int]:
     return None, len(choices)
 
 
-def _as_far_as_chosen(choices: Choices, tokens: Tokens) -> Tokens:
+def _as_far_as_chosen(choices: Choices, tokens: Ids) -> Ids:
     """Cut some tokens before the first that leads to no choice."""
     return next(
         (tokens[:at] for at, token in enumerate(tokens) if token not in choices.tree.after(tokens[:at])[0]), tokens
     )
 
 
-def _first_fault(case: Case, choices: Choices, texts: Sequence[Tokens]) -> str | None:
+def _first_fault(case: Case, choices: Choices, texts: Sequence[Ids]) -> str | None:
     """Compare what the constraint allows along some texts of one length with what the choices allow."""
     assert case.branch is not None
     eos = list(case.settings.eos)

@@ -20,13 +20,11 @@ from beamviz.record.entries import TOP_LOGPROBS_KEPT
 from beamviz.record.record import Record
 from beamviz.record.settings import WARPERS
 from beamviz.record.step import NextToken
-from beamviz.record.vocabulary import Vocabulary
+from beamviz.record.vocabulary import Ids, Vocabulary
 from beamviz.search.phrases import setting_words
 from beamviz.text.code import as_keywords
 from beamviz.text.numbers import probability
 from beamviz.text.words import count, quote
-
-Ids = tuple[int, ...]
 
 #: Rules whose very purpose is to remove most of the probability.
 _MEANT = (*WARPERS, "force", "ban", "forced_bos_token_id", "forced_eos_token_id", "return_timestamps", "guidance_scale")
