@@ -22,11 +22,15 @@ class Fix(Answer):
     """A change with which a rerun returned the wanted text.
 
     `settings` are keywords for `generate` or `Search.fork`. If the prompt was at fault, ``settings["prompt"]`` is the
-    corrected one.
+    corrected one. `lifted_bans` are the bans of a fork that must go too, as `Search.fork_without` takes them. A file
+    does not hold those, so they are None after loading.
     """
+
+    _fields = ("settings", "sentence")
 
     settings: dict[str, Any]
     sentence: str
+    lifted_bans: tuple[tuple[int, ...], ...] | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         return self.sentence

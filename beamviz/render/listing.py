@@ -68,7 +68,7 @@ def _figures(record: Record, texts: list[IndexedCandidate]) -> tuple[tuple[str, 
     is_long = max(text.score for text in texts) < LEAST_READABLE
     chances = [probability(text.score / text.depth if is_long else text.score) for text in texts]
     scores = [final_score(text.score, text.depth, record.settings.length_penalty) for text in texts]
-    written = written_scores(scores, 3)
+    written = written_scores(scores, 2)
     last = [str(text.count or written[score]) for text, score in zip(texts, scores, strict=True)]
     headings = ("per token" if is_long else "probability", "samples" if record.shape.samples else "score")
     return headings, list(zip(chances, last, strict=True))

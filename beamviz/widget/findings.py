@@ -42,7 +42,7 @@ class FindingsTab(Part):
         self.count = 0
         self._list = SuggestionList(self._run_action, "bv-notice")
         self._summary = w.HTML()
-        tooltip = "Run the call again with one thing changed at a time"
+        tooltip = "Rerun the call with changes, to find the fewest that put it right"
         self._find = button("Find the cause", self._run_action, self._find_cause, tooltip)
         tooltip = "Diagnose all the rows together, and group them by cause"
         self._find_all = button("Find the causes in all rows", self._run_action, self._find_causes, tooltip)
@@ -90,7 +90,7 @@ class FindingsTab(Part):
             if rows.open_fixes(group):
                 actions = {"Fix these rows": functools.partial(rows.fix, group)} | actions
             elif rows.has_fixed(group):
-                words = f"{group.headline} Its fix is applied."
+                words = f"{group.headline} Its fix was run in new branches of those rows."
             suggestions.append((words, actions))
         return suggestions, findings
 
@@ -126,12 +126,12 @@ class FindingsTab(Part):
 
     def _find_cause(self) -> None:
         self._apply_edits()
-        self._show_status("Running the call again, with one thing changed at a time…")
+        self._show_status("Running the call again, with changes…")
         self._view_model.find_cause()
 
     def _find_causes(self) -> None:
         assert self._rows is not None
-        self._show_status("Running the rows again, with one thing changed at a time…")
+        self._show_status("Running the rows again, with changes…")
         self._rows.runs.report(progress=False)
 
 

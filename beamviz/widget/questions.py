@@ -17,8 +17,8 @@ from beamviz.record.record import Record
 from beamviz.render.answers import answer_html, every_answer
 from beamviz.render.sentences.branches import branch_names
 from beamviz.search.reruns import can_rerun_from_start
-from beamviz.text.code import brief
-from beamviz.text.words import count
+from beamviz.text.code import as_keywords, brief
+from beamviz.text.words import count, quote
 from beamviz.widget import panels
 from beamviz.widget.attributions import AttributionPanel, FlipPanel
 from beamviz.widget.controls import (
@@ -34,6 +34,8 @@ from beamviz.widget.controls import (
     styled,
     text_field,
 )
+
+_APPLY = "Apply this fix"
 
 
 class WhyNotForm(Part):
@@ -79,14 +81,17 @@ class WhyNotForm(Part):
     def _suggestions(self, wanted: Explanation) -> list[Suggestion]:
         """List what the answer advises: its fixes, the smallest width, or to start a fork again from step 0."""
         view_model, record = self._view_model, self._view_model.record
-        fixes = [(0, fix.settings) for fix in wanted.fixes]
-        wider = (record.fork_at, {"num_beams": wanted.width})
-        if wanted.width is not None and wanted.verdict != "found" and wider not in fixes:
-            fixes.append(wider)
         suggestions: list[Suggestion] = []
-        for at, changes in fixes:
-            keywords = ", ".join(f"{name}={brief(value)}" for name, value in changes.items())
-            suggestions.append((keywords, {"Apply this fix": functools.partial(view_model.run_with, at, **changes)}))
+        for fix in wanted.fixes:
+            changes = [f"{name}={brief(value)}" for name, value in fix.settings.items()]
+            changes += [f"allow {quote(record.vocabulary.spell(ban, start=False))}" for ban in fix.lifted_bans or ()]
+            if fix.lifted_bans is not None or not record.steering.bans:  # otherwise the fix may need a ban lifted
+                suggestions.append((", ".join(changes), {_APPLY: functools.partial(view_model.apply_fix, fix)}))
+        wider = {"num_beams": wanted.width}
+        is_listed = not record.fork_at and any(fix.settings == wider for fix in wanted.fixes)
+        if wanted.width is not None and wanted.verdict != "found" and not is_listed:
+            widen = functools.partial(view_model.run_with, record.fork_at, **wider)
+            suggestions.append((as_keywords(wider), {_APPLY: widen}))
         if wanted.verdict != "found" and not can_rerun_from_start(record):
             sentence = f"This branch changed its rules after step {record.changed_at}, so no fix can be tried on it."
             suggestions.append((sentence, {"Rerun from step 0": view_model.run_with}))

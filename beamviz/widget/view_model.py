@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from beamviz.answers.attribution import Attribution
-from beamviz.answers.explanation import Explanation
+from beamviz.answers.explanation import Explanation, Fix
 from beamviz.api import Comparison, Finding, Search, compare
 from beamviz.record.entries import Fate
 from beamviz.record.step import NextToken
@@ -332,6 +332,14 @@ class ViewModel:
     def apply_finding_fix(self, finding: Finding) -> None:
         """Switch to the branch in which a finding is fixed, and run it."""
         self.show(self.fixed(finding, self.branches[0]))
+        self.start("run")
+
+    def apply_fix(self, fix: Fix) -> None:
+        """Run a branch with one of the fixes that `Search.why_not` found."""
+        if fix.lifted_bans:
+            self.show(self.search.fork_without(ban=list(fix.lifted_bans)))
+        if fix.settings:
+            self.fork(0, **fix.settings)
         self.start("run")
 
     def run_with(self, at: int = 0, **changes: Any) -> None:

@@ -13,6 +13,7 @@ from beamviz import Search
 from beamviz.experiments import Call
 from beamviz.experiments.rates import Rates
 from beamviz.search import RerunFailed
+from beamviz.widget.view_model import ViewModel
 from tests.support import stand_in, tiny
 from tests.support.scripts import WORDS, captured, counting_model
 from tests.support.stand_in import TOKENIZER, client_of, serving
@@ -209,6 +210,9 @@ def test_the_fix_for_a_forks_own_ban_is_to_lift_it():
     [fix] = fork.why_not("a cat", complete=True, fix=True).fixes
     assert "fork_without(ban=' cat')" in fix.sentence
     assert fork.fork_without(ban=" cat").run().results[0].text.startswith("a cat")
+    view_model = ViewModel(fork)
+    view_model.apply_fix(fix)
+    assert view_model.search.run().results[0].text.startswith("a cat")
 
 
 def test_samples_that_are_cut_off_are_so_at_the_limit():

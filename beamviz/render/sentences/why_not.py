@@ -370,7 +370,7 @@ def _fix(record: Record, fix: WorkingFix) -> Fix:
     changes = ["the corrected prompt"] if "prompt" in fix.settings else []
     changes += [f"fork_without(ban={record.vocabulary.spell(ban, start=False)!r})" for ban in fix.lifted_bans]
     changes += [as_keywords(settings)] if settings else []
-    return Fix(fix.settings, f"A rerun with {' and '.join(changes)} returns it{luck}.")
+    return Fix(fix.settings, f"A rerun with {' and '.join(changes)} returns it{luck}.", fix.lifted_bans)
 
 
 def _no_fix(evidence: Evidence) -> str:
