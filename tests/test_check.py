@@ -205,8 +205,11 @@ def test_a_baseline_fails_the_build_with_the_cause_of_a_changed_output(check, tm
     assert run_as_script(check, script, "1", "1.0", options=["--save", "good.beamviz"]).exit_code == 0
     assert check("--baseline", "good.beamviz", "script.py", "1", "1.01").exit_code == 0
 
-    misplaced = check("script.py", "1", "0.5", "--baseline", "good.beamviz")
-    assert ("Put it before script.py" in str(misplaced.exception), misplaced.stdout) == (True, "")
+    (tmp_path / "good.bin").write_bytes((tmp_path / "good.beamviz").read_bytes())
+    for option in (["--baseline", "good.beamviz"], ["--baseline=good.bin"]):
+        misplaced = check("script.py", "1", "0.5", *option)
+        assert ("Put it before script.py" in str(misplaced.exception), misplaced.stdout) == (True, "")
+    assert check("script.py", "1", "1.0", "--baseline", "gpt2").exit_code == 0  # the script's own option
 
     result = check("--baseline", "good.beamviz", "--json", "--html", "page.html", "script.py", "1", "0.5")
     [cause] = json.loads(result.stdout)["baseline"]["causes"]["findings"]

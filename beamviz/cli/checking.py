@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import sys
@@ -43,9 +44,7 @@ def check(
     """Run a script, and check its calls to generate. Exits with 1 if any fails, and with 2 if any is not checked."""
     if not is_module and not os.path.exists(script):
         raise ValueError(f"There is no file {script}. To run a module, put -m before it.")
-    is_misplaced = any(each.partition("=")[0] == "--baseline" for each in arguments or ())
-    if is_misplaced and baseline is None and any(each.endswith(".beamviz") for each in arguments or ()):
-        raise ValueError(f"--baseline would go to the script, and nothing would be compared. Put it before {script}.")
+    misplaced = _misplaced_options(script, arguments or [], has_baseline=baseline is not None)
     check_targets(html, save, reading=(Path(script), *filter(None, [baseline])))
     if baseline is not None:
         _check_baseline(baseline)
@@ -73,12 +72,8 @@ def check(
         script_code = run_script(script, arguments or [], is_module)
     if os.getpid() != process:  # the script has forked, and this is the child
         raise typer.Exit(script_code)
-    for option in _OWN_OPTIONS:
-        if any(argument.partition("=")[0] == option for argument in arguments or ()):
-            print(
-                f"beamviz: {option} went to the script. If it is for beamviz, put it before {script}.", file=sys.stderr
-            )
-
+    for option in misplaced:
+        print(f"beamviz: {option} went to the script. If it is for beamviz, put it before {script}.", file=sys.stderr)
     report = script_report().finish(progress=sys.stderr.isatty())
     if report is None:
         reason = " ".join(script_report().notices()) or "It must call generate, a pipeline or the openai client."
@@ -105,6 +100,27 @@ def check(
         raise typer.Exit(1)
     if not report.ok or (comparison is not None and not comparison.ok):
         raise typer.Exit(2)
+
+
+def _misplaced_options(script: str, arguments: list[str], *, has_baseline: bool) -> list[str]:
+    """List the options of this command that come after the script, which may have options of the same names.
+
+    A baseline there is refused if it is one of beamviz's, since the check would pass with nothing compared.
+    """
+    words = [word for argument in arguments for word in argument.split("=", 1)]
+    for option, value in itertools.pairwise(words):
+        if option == "--baseline" and not has_baseline and (value.endswith(".beamviz") or _holds_runs(Path(value))):
+            raise ValueError(
+                f"--baseline would go to the script, and nothing would be compared. Put it before {script}."
+            )
+    return [option for option in _OWN_OPTIONS if option in words]
+
+
+def _holds_runs(path: Path) -> bool:
+    with contextlib.suppress(ValueError, OSError):
+        _check_baseline(path)
+        return True
+    return False
 
 
 def _check_baseline(path: Path) -> None:
