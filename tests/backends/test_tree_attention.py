@@ -14,7 +14,7 @@ import beamviz
 from beamviz import Search, TensorDictMap
 from beamviz.backends.hf.fingerprint import ModelFingerprint
 from beamviz.backends.hf.tree_attention import attention, cuda_graphs, kernels, passes, tuning
-from beamviz.search.stepper import Randomness
+from beamviz.search.randomness import Randomness
 from beamviz.store.tree import PrefixTree
 from beamviz.strategies.topk import top_tokens
 from tests.support import tiny
