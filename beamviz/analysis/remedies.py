@@ -20,7 +20,6 @@ _LENGTH_PENALTIES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0)
 _COOLER_SAMPLING = {"min_p": 0.1, "top_p": 0.9, "temperature": 0.5}
 #: These decide the kind of search and its length, so `unusual_settings` does not reset them.
 _SHAPE_THE_SEARCH = ("num_beams", "do_sample", "num_return_sequences", "max_new_tokens", "max_length", "pad_token_id")
-#: The values at which a setting does no harm, whatever the model's own value is.
 #: With these values a setting does nothing, so there is nothing to put back.
 _NEUTRAL = {
     **dict.fromkeys(("temperature", "top_p", "typical_p", "length_penalty"), (1,)),

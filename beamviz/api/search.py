@@ -398,7 +398,7 @@ class Search:
     def diagnose(
         self, expected: Expected | None = None, example: str | None = None, *, choices: Any = None, rerun: bool = True
     ) -> Findings:
-        """Find out what is wrong with this call, by changing one thing at a time and running it again.
+        """Find out what is wrong with this call, by rerunning it with changes until the fewest put it right.
 
         The result lists the causes, in the order of `beamviz.checks`, and then the notes, which are facts without
         advice. It is empty if nothing was noticed. The cursor does not move.

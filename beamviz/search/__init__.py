@@ -3,7 +3,7 @@
 The names here are the interface through which analyses reach the model:
 
 - `score` gives the probabilities along a known text.
-- `rerun` runs a search again with a `Overrides`.
+- `rerun` runs a search again with some `Overrides`.
 - ``branch.record.winner`` is what a search returned.
 
 The first two are tasks. Await them from another task, join several with `gather`, and start the outermost with `run`.

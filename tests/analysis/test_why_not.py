@@ -154,3 +154,16 @@ def test_compare_finds_the_first_different_step(other):
     assert comparison.step == next(differs)
     assert comparison.margin >= 0
     assert comparison.figure().data
+
+
+def test_a_beginning_that_survives_is_told_where_its_best_continuation_was_pruned():
+    # Token 3 is kept at step 1, and loses its three children (0.133 each) to those of token 2 (0.3 each). But its
+    # children end for certain, and the others only with 0.3, which leaves them 0.09.
+    table = torch.zeros(9, 9)
+    table[0, 2:4], table[2, 4:6], table[3, 6:] = torch.tensor([0.6, 0.4]), 0.5, 1 / 3
+    table[4:6, 1], table[4:6, 6:], table[[1, 6, 7, 8], 1] = 0.3, 0.7 / 3, 1.0
+    settings = {"num_beams": 2, "eos_token_id": 1, "max_new_tokens": 4, "length_penalty": 0.0}
+    search = Search(lambda ids: table.log()[ids[:, -1]], [0], **settings)
+    later = search.why_not([3])
+    assert (later.verdict, later.outcome) == ("search_error", "kept")
+    assert "The search pruned that text at step 2." in later.sentence

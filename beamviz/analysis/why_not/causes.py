@@ -9,6 +9,7 @@ from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import Stage
 from beamviz.analysis.expected import Judge
 from beamviz.analysis.remedies import switches
+from beamviz.analysis.tracing import recorded_trace
 from beamviz.analysis.why_not.evidence import BrokenSetUp, Evidence
 from beamviz.analysis.why_not.verdicts import judge, verdict_by_score
 from beamviz.answers.explanation import Explanation
@@ -71,7 +72,8 @@ async def _completed(branch: Branch, evidence: Evidence) -> Evidence:
     completion, best_score = forced.record.best_result(), branch.record.score_to_beat()
     if completion is None:
         return replace(evidence, dead_end=True).with_answer(verdict="unreachable")
-    evidence = replace(evidence, continuation=completion.text, rival_is_winner=True)
+    trace = recorded_trace(branch.record, completion.tokens)
+    evidence = replace(evidence, continuation=completion.text, continuation_trace=trace, rival_is_winner=True)
     verdict = verdict_by_score(completion.score, best_score)
     return evidence.with_answer(verdict=verdict, score=completion.score, best_score=best_score)
 

@@ -115,8 +115,9 @@ class Evidence:
         Whether the scores that are compared are those after some rules, and not the model's own.
     rival_is_winner
         Whether ``answer.best_score`` is the last result's score. Otherwise it is that of the best beam of that length.
-    continuation
-        For a beginning: the best text that the search writes when it is made to start with it.
+    continuation, continuation_trace
+        For a beginning: the best text that the search writes when it is made to start with it, and what became of that
+        text in the search itself.
     dead_end, continuation_problem
         That the search found no way to go on from the beginning; or why it could not be tried.
     rules, without_rule
@@ -150,6 +151,7 @@ class Evidence:
     has_rules: bool = False
     rival_is_winner: bool = True
     continuation: str | None = None
+    continuation_trace: Trace | None = None
     dead_end: bool = False
     continuation_problem: str | None = None
     rules: tuple[str, ...] = ()

@@ -15,6 +15,7 @@ _PROBLEMS = {
     "num_beams": "the search loses a reference that scores better",
     "max_new_tokens": "the reference is longer than the limit",
     "do_sample": "the reference is not drawn",
+    "choices": "the reference is not one of the choices",
 }
 
 
@@ -120,8 +121,10 @@ def audit_advice(width: int, totals: dict[str, Any], match: str | None) -> str:
             'as a chat answer often does: pass match="contains" (--match contains) to count that as found.'
         )
     words += [_cause_advice(cause, group, match) for cause, group in totals["causes"].items()]
+    if any(group["tried"] and (group["found"] or group["better"]) for group in totals["causes"].values()):
+        words.append("The other rows were not rerun; grid= tries a change on all of them.")
     if totals["causes"].get("model", {"rows": 0})["rows"] > (judged - found) / 2:
-        words.append("That is most of the misses: work on the model or the prompt.")
+        words.append("Most of the misses lie with the model: work on the model or the prompt.")
     return " ".join(words)
 
 
@@ -143,7 +146,7 @@ def _cause_advice(cause: str, group: dict[str, Any], match: str | None) -> str:
         return f"In {rows} the set-up is broken ({cause}), and their explanations say what to change.{gain}"
     problem = f"In {rows} {_PROBLEMS.get(cause, f'{cause} is in the way')}"
     if not tried:
-        return f"{problem}."
+        return f"{problem}. The table's explanations say more, as for {listed_rows(group['first_rows'])}."
     better = "an output that goes on where it was cut off" if cause == "max_new_tokens" else "a better-scoring output"
     gains = [f"{what} in {number}" for what, number in ((goal, found), (better, group["better"])) if number]
     if gains:

@@ -93,6 +93,9 @@ def _verdict(record: Record, plan: Plan, evidence: Evidence) -> list[str]:
     ]
     if evidence.continuation and evidence.continuation != answer.text:
         sentences.append(f"Going on from it gives {quote(evidence.continuation, 120)}, which is what was scored.")
+    later = evidence.continuation_trace
+    if later and later.outcome == "pruned" and evidence.trace.outcome == "kept":
+        sentences.append(f"The search pruned that text at step {later.step}.")
     if problem := evidence.continuation_problem:
         sentences.append(f"It was judged by its own tokens alone, since the search could not go on from it: {problem}")
     if answer.verdict == "model_error":
