@@ -38,11 +38,12 @@ async def try_remedy(branch: Branch, evidence: Evidence, matches: Callable[[str]
     async def faults(reruns: Sequence[Branch], changes: Sequence[Change]) -> set[str]:
         return {_gain(branch, reruns[0], answer, cause, matches)} & {"none"}
 
-    outcome = await minimize(Experiment([Call(branch)], Goal(faults), 1), [[Change(cause, remedy.best_single)]])
+    call, change = Call(branch), Change(cause, remedy.best_single)
+    outcome = await minimize(Experiment([call], Goal(faults), 1), [[change]])
     if outcome.trials[0].problem is not None:
         return {"cause": cause}
     gain = _gain(branch, outcome.fixes[0].reruns[0], answer, cause, matches) if outcome.fixes else "none"
-    keywords = {name: encode_value(value) for name, value in remedy.best_single.items()}
+    keywords = {name: encode_value(value) for name, value in call.keywords([change]).items()}
     return {"cause": cause, "tried_keywords": keywords, "gain": gain}
 
 

@@ -10,6 +10,8 @@ import torch
 
 import beamviz
 from beamviz import Search
+from beamviz.analysis.diagnose.case import Case
+from beamviz.analysis.diagnose.checks.rules import decoding_method
 from beamviz.experiments import Call
 from beamviz.experiments.rates import Rates
 from beamviz.search import RerunFailed
@@ -286,3 +288,14 @@ def test_a_control_that_cannot_be_run_is_not_taken_for_one_that_passes(monkeypat
     assert causes(findings) == set()
     assert "the unchanged call could not be run again" in findings.summary
     assert "cannot be repeated" not in findings.summary
+
+
+@pytest.mark.parametrize("settings", [{"num_beams": 3}, {"do_sample": True, "top_k": 0, "temperature": 1.0}])
+def test_advice_lowers_num_return_sequences_where_generate_would_refuse_it(settings):
+    model, prompt = tiny.model("gpt2"), [4, 5, 6]
+    search = Search(model, prompt, **SOUND | settings, num_return_sequences=2).run()
+    case = Case.of(search._branch)
+    for plainer in decoding_method(case):
+        keywords = eval(f"dict({plainer.advice.removeprefix('Pass ').rstrip('.')})")
+        call = SOUND | settings | {"num_return_sequences": 2} | keywords
+        assert len(model.generate(torch.tensor([prompt]), **call)) == 1

@@ -30,6 +30,7 @@ from beamviz.record.settings import MAX_STEPS, Settings
 from beamviz.record.vocabulary import Vocabulary
 from beamviz.search import Branch, Overrides, ScoredText, run, score, start_rerun
 from beamviz.search.ranked_list import filler_count, filler_rows, masked_results
+from beamviz.search.reruns import with_valid_return_count
 from beamviz.text.code import as_keywords
 
 _CHANCE_OF_AGREEING = 0.01  # below this, samples that are all the same are no coincidence
@@ -201,7 +202,7 @@ class Case:
 
     def advise(self, settings: Mapping[str, Any]) -> str:
         """Tell the user to pass some settings, in the keywords of the client that made the call."""
-        return f"Pass {as_keywords(self.backend.as_typed(settings))}."
+        return f"Pass {as_keywords(self.backend.as_typed(with_valid_return_count(self.settings, settings)))}."
 
     def score(
         self, prompt: Any, tokens: Sequence[int], backend: Backend | None = None, *, exact: bool = False
