@@ -374,3 +374,21 @@ def test_what_a_pipeline_returned_is_compared_with_what_was_written(load):
     assert notes == [[False], [False], []]
     findings = runs[1].diagnose(lambda text: not text.startswith("three"))
     assert "pipeline_output" in [each.kind for each in findings if each.is_cause]
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_lower_dtype_is_the_cause_even_where_rounding_the_weights_decides(load, tmp_path, saved):
+    good, rounded, upcast = load("llama"), load("llama").bfloat16(), load("llama").bfloat16().float()
+    longer = {"max_new_tokens": 24}
+    prompts = ([first, second] for first in range(3, 20) for second in range(3, 20))
+    prompt = next(
+        each
+        for each in prompts
+        if text_of(upcast, each, **longer) != text_of(good, each, **longer) != text_of(rounded, each, **longer)
+    )
+    before = Search(good, prompt, **GREEDY | longer).run()
+    if saved:
+        before.save(tmp_path / "good.beamviz")
+        before = beamviz.load(tmp_path / "good.beamviz")
+    found = beamviz.compare(before, Search(rounded, prompt, **GREEDY | longer)).causes
+    assert [finding.kind for finding in found] == ["dtype"]

@@ -121,6 +121,8 @@ async def find_causes(good: Branch, bad: Branch) -> RunCauses:
         if len(trial.changes) == 1 and trial.problem is None:
             is_same = trial.faults == before and (is_sampled or output_of(trial.reruns[0]) == output_of(subject))
             undone = found.undone_by(trial.changes[0])
+            if is_same and trial.names == ("dtype",):
+                continue  # without the unrounded weights at hand, a wider dtype is only a part of that change
             if is_same or len(undone) == 1:
                 found.effects |= dict.fromkeys(undone, NO_EFFECT if is_same else CHANGES_TEXT)
     for change in found.fix.changes if found.fix else ():

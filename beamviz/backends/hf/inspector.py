@@ -15,7 +15,7 @@ from torch import Tensor
 from beamviz.answers.difference import Difference
 from beamviz.backends.hf import differences, files
 from beamviz.backends.hf.adapters import acting_adapters, adapter_layers
-from beamviz.backends.hf.description import bare_model
+from beamviz.backends.hf.description import bare_model, plain_name
 from beamviz.backends.hf.fingerprint import ModelFingerprint
 from beamviz.backends.hf.inputs.arrays import as_tensors
 from beamviz.backends.hf.loaded_model import LoadedModel
@@ -25,7 +25,7 @@ from beamviz.backends.hf.reference_runner import ReferenceRunner
 from beamviz.backends.hf.resolve import resolve
 from beamviz.backends.hf.rewriting import rewritten
 from beamviz.backends.hf.rope_state import RopeState
-from beamviz.backends.hf.variants import sharing_weights, with_undone
+from beamviz.backends.hf.variants import Readers, sharing_weights, with_undone
 from beamviz.backends.inspector import OWN_TOKENIZER, Inspector, NoVariant, RewrittenPrompt, SpeechScores
 from beamviz.backends.protocol import Backend
 from beamviz.backends.requests import with_start
@@ -188,11 +188,17 @@ class TransformersInspector(Inspector):
                 return backend
         loaded = self._with_own_tokenizer() if OWN_TOKENIZER in wanted else self._loaded
         if wanted != {OWN_TOKENIZER}:
-            loaded = replace(loaded, model=with_undone(self._model, loaded.device, undone), pipeline=None)
+            stored = self._stored_tensors() if any(each.name == "dtype" for each in wanted) else {}
+            loaded = replace(loaded, model=with_undone(self._model, loaded.device, undone, stored), pipeline=None)
         backend = self._make_backend(loaded)
         if loaded.model is not self._model:
             _variants[backend] = fingerprint, self._loaded.vocabulary, wanted
         return backend
+
+    def _stored_tensors(self) -> Readers:
+        names = [plain_name(self._bare, name) for name, _ in self._bare.named_parameters()]
+        folder = files.model_folder(self._bare)
+        return {} if folder is None else files.model_tensors(folder, self._bare.base_model_prefix, names)
 
     def _adapter_folder(self) -> Path | None:
         adapters = acting_adapters(self._model)

@@ -31,8 +31,11 @@ def sharing_weights(model: Any) -> Any:
         raise NoVariant(f"the model cannot be copied ({type(error).__name__})") from error
 
 
-def with_undone(model: Any, device: torch.device, differences: Collection[Difference]) -> Any:
-    """Make a copy of a model that has the reference's value in each of some differences, or raise `NoVariant`."""
+def with_undone(model: Any, device: torch.device, differences: Collection[Difference], stored: Readers) -> Any:
+    """Make a copy of a model that has the reference's value in each of some differences, or raise `NoVariant`.
+
+    `stored` reads the tensors in the model's files, from which a copy in another dtype takes what rounding has lost.
+    """
     facts = {each.name: each.reference for each in differences if each.part == "model"}
     copied = sharing_weights(model)
     bare = bare_model(copied)
@@ -47,7 +50,8 @@ def with_undone(model: Any, device: torch.device, differences: Collection[Differ
             _put_back_entries(bare, entries, device)
             _put_back_tensors(bare, [each for each in differences if each.part == "tensor"])
         if "dtype" in facts:
-            _convert(copied, getattr(torch, facts["dtype"]), device)
+            of_reference = next(each._undo for each in differences if each.name == "dtype" and each.part == "model")
+            _convert(copied, getattr(torch, facts["dtype"]), device, of_reference or stored)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise NoVariant("the copy does not fit into memory") from error
     for module in bare.modules() if entries or "attention" in facts else ():
@@ -118,19 +122,25 @@ def _set_tensor(model: nn.Module, name: str, value: Tensor) -> None:
     setattr(module, short, nn.Parameter(value.data, requires_grad=False) if is_parameter else value)
 
 
-def _convert(model: Any, dtype: torch.dtype, device: torch.device) -> None:
-    """Convert a copy's weights, as loading them in another dtype would. That leaves buffers in float32 as they are."""
+def _convert(model: Any, dtype: torch.dtype, device: torch.device, unrounded: Readers) -> None:
+    """Convert a copy's weights, as loading them in another dtype would. That leaves buffers in float32 as they are.
+
+    Casting cannot bring back digits, so a weight is read from `unrounded` if it is what that one rounds to.
+    """
     if getattr(model.config, "quantization_config", None):
         raise NoVariant("the model is quantized")
     if {weight.device for weight in model.parameters()} != {device}:
         raise NoVariant("the model spans several devices")
     size = dtype.itemsize * sum(weight.numel() for weight in model.parameters())
     require_memory(size, device, f"a copy in {str(dtype).removeprefix('torch.')}")
+    bare = bare_model(model)
+    names = {id(weight): plain_name(bare, name) for name, weight in bare.named_parameters()}
+    for weight in model.parameters():
+        read = unrounded.get(names.get(id(weight), ""))
+        source = weight.data if read is None else read().to(device)
+        weight.data = (source if torch.equal(source.to(weight.dtype), weight.data) else weight.data).to(dtype)
     if dtype is torch.float32:
         model.float()
-        return
-    for weight in model.parameters():
-        weight.data = weight.data.to(dtype)
 
 
 def _with_adapters(model: Any, names: list[str]) -> Any:
