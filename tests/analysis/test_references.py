@@ -327,6 +327,9 @@ def test_samples_are_compared_by_their_probabilities(load):
         return Search(load("llama", **options), PROMPT, **GREEDY, do_sample=True, seed=seed, temperature=temperature)
 
     assert "by chance" in beamviz.compare(sampled(0), sampled(1)).causes.summary
+    slight = beamviz.compare(sampled(0), sampled(1, 1.01))
+    assert sampled(1).run().results[0].tokens == slight.results[1][0].tokens
+    assert (list(slight.causes), "differ by their random numbers" in slight.causes.summary) == ([], True)
     found = beamviz.compare(sampled(0), sampled(1, 2.0, hidden_act="tanh")).causes
     assert {each.setting for each in found} == {"temperature", "hidden_act"}
 

@@ -14,6 +14,7 @@ from beamviz.answers.base import plain
 from beamviz.answers.difference import CAUSE, CHANGES_TEXT, NO_EFFECT, NOT_TRIED, Difference, with_effects
 from beamviz.backends.idle_settings import IDLE, without_effect
 from beamviz.experiments import Call, Change, Experiment, Goal, Trial, minimize
+from beamviz.experiments.calls import writes_otherwise
 from beamviz.record.record import Record
 from beamviz.search import Branch, score
 from beamviz.text.code import Unsaved, describe_code
@@ -39,6 +40,8 @@ class RunCauses:
         Otherwise, the trial that came nearest to the other run's text, if any came nearer than the call.
     agree
         Whether the runs write the same text or, if they sample, draw it with the same probabilities.
+    is_chance
+        Whether they sample, and the run writes its own text even with the other's probabilities.
     problems
         Why some trials could not be made.
     """
@@ -50,6 +53,7 @@ class RunCauses:
     improvement: Trial | None = None
     agree: bool = False
     is_unrepeatable: bool = False
+    is_chance: bool = False
     problems: list[str] = field(default_factory=list)
 
     @property
@@ -115,6 +119,8 @@ async def find_causes(good: Branch, bad: Branch) -> RunCauses:
     outcome = await minimize(Experiment([found.call], Goal(faults), _MOST_RERUNS), stages)
 
     found.fix, found.improvement = next(iter(outcome.fixes), None), outcome.improvement(before)
+    if is_sampled and found.fix is not None and not await writes_otherwise(subject, found.fix.reruns[0]):
+        found.fix, found.is_chance = None, True
     found.is_unrepeatable = outcome.is_unrepeatable
     found.problems = list(dict.fromkeys(trial.problem for trial in outcome.trials if trial.problem))
     for trial in outcome.trials:

@@ -52,6 +52,11 @@ def causes_summary(found: RunCauses) -> str:
             if is_sampled
             else "The two write the same text."
         )
+    if found.is_chance:
+        return (
+            f"The two differ in {listed(differences)}, which moves the probabilities. But without that this sample is "
+            "the same, so the texts differ by their random numbers."
+        )
     if found.is_unrepeatable:
         sentences.append("Run again unchanged, the two no longer differ, so nothing can be blamed.")
     elif found.call is None:
