@@ -395,3 +395,26 @@ def test_a_lower_dtype_is_the_cause_even_where_rounding_the_weights_decides(load
         before = beamviz.load(tmp_path / "good.beamviz")
     found = beamviz.compare(before, Search(rounded, prompt, **GREEDY | longer)).causes
     assert [finding.kind for finding in found] == ["dtype"]
+
+
+def test_a_hook_and_an_adapter_that_is_switched_off_are_named(load):
+    right, model = text_of(load("llama")), load("llama")
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output + 3)
+    [finding] = [each for each in diagnosed(model, right) if each.is_cause]
+    assert (finding.kind, "model.layers.0.mlp" in finding.sentence) == ("hooks", True)
+    assert text_of(model) != right  # the user's model still has its hook
+
+    tuned = with_adapter(load("llama"))
+    right = text_of(tuned)
+    tuned.base_model.disable_adapter_layers()
+    assert [each.kind for each in diagnosed(tuned, right) if each.is_cause] == ["adapters"]
+
+
+@pytest.mark.hub
+def test_a_random_head_fails_the_report_although_its_text_has_no_symptom():
+    name = "distilbert/distilgpt2"
+    model, tokenizer = tf.AutoModelForCausalLM.from_pretrained(name), tf.AutoTokenizer.from_pretrained(name)
+    head = torch.randn(model.lm_head.weight.shape, generator=torch.Generator().manual_seed(0)) * 0.02
+    model.lm_head.weight = torch.nn.Parameter(head)
+    runs = captured(model, tokenizer("The cat sat on the", return_tensors="pt"), tokenizer, max_new_tokens=6)
+    assert runs.report(progress=False).causes == {"weights": [0]}

@@ -8,7 +8,8 @@ NOT_CHECKED = "not_checked"
 #: The kinds of the built-in checks.
 KINDS = (
     *("overflow", "untrained_weights", "wrong_tokenizer", "training_mode", "rounding"),
-    *("config", "adapter_config", "weights", "buffer", "attribute", "wrong_base", "template", "tokens"),
+    *("config", "adapter_config", "weights", "buffer", "attribute", "hooks", "adapters"),
+    *("wrong_base", "template", "tokens"),
     *("cache", "attention", "batch", "stopped_midway", "pipeline_output"),
     *("idle_adapter", "untrained_tokens", "format_mismatch", "unlearned_eos", "unlearned_example", "shifted_labels"),
     *("unscaled_audio", "no_speech", "wrong_language", "unclear_audio"),

@@ -21,12 +21,19 @@ def foreign_hooks(model: nn.Module) -> list[tuple[nn.Module, Callable[..., Any]]
     tables = [(model, registry._global_forward_hooks), (model, registry._global_forward_pre_hooks)]
     for module in model.modules():
         tables += [(module, module._forward_hooks), (module, module._forward_pre_hooks)]
-    return [
-        (module, hook)
-        for module, hooks in tables
-        for hook in hooks.values()
-        if not (getattr(hook, "__module__", None) or "").startswith("transformers.")
-    ]
+    return [(module, hook) for module, hooks in tables for hook in hooks.values() if _is_foreign(hook)]
+
+
+def remove_foreign_hooks(model: nn.Module) -> None:
+    """Take those hooks off the modules of a copy. A global hook stays."""
+    for module in model.modules():
+        for hooks in (module._forward_hooks, module._forward_pre_hooks):
+            for key in [key for key, hook in hooks.items() if _is_foreign(hook)]:
+                del hooks[key]
+
+
+def _is_foreign(hook: Callable[..., Any]) -> bool:
+    return not (getattr(hook, "__module__", None) or "").startswith("transformers.")
 
 
 def refuse_temporary_hooks(model: PreTrainedModel) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from beamviz.answers.difference import Difference
 from beamviz.backends.hf import files
-from beamviz.backends.hf.adapters import acting_adapters
+from beamviz.backends.hf.adapters import acting_adapters, adapter_layers, foreign_hooks
 from beamviz.backends.hf.description import plain_name, tied_names
 from beamviz.backends.hf.fingerprint import readable
 from beamviz.backends.hf.keywords import config_values
@@ -65,6 +65,7 @@ def from_files(
     found = [replace(each, _undo=stored) for each in entries]
     found += _tensor_differences(model, own, reference, stored, source)
     found += _module_differences(model, skeletons) if skeletons else []
+    found += _added_to(model)
     if folder is not None and (defaults := files.read_generation_config(folder, model.config)) is not None:
         values = config_values(model.generation_config)
         names = [name for name in values | defaults if values.get(name) != defaults.get(name)]
@@ -158,6 +159,16 @@ def _module_differences(model: nn.Module, others: list[nn.Module]) -> Iterator[D
                 values = _where_most_apart(buffer, new := news[0].to(buffer.device, buffer.dtype))
                 undo = {plain_name(model, prefix + name): functools.partial(Tensor.detach, new)}
                 yield Difference("buffer", prefix + name, *values, NEWLY_BUILT, _undo=undo)
+
+
+def _added_to(model: nn.Module) -> Iterator[Difference]:
+    """Find the hooks on a model's modules, and an adapter that is loaded and switched off."""
+    paths = {module: path or "the model" for path, module in model.named_modules()}
+    if hooked := [paths[module] for module, _ in foreign_hooks(model)]:
+        yield Difference("model", "hooks", list(dict.fromkeys(hooked)), [], NEWLY_BUILT, _undo={})
+    loaded = sorted({name for layer in adapter_layers(model) for name in layer.active_adapters})
+    if loaded and not acting_adapters(model):
+        yield Difference("model", "adapters", [], loaded, "the model as it was loaded", _undo={})
 
 
 def _not_compared(model: nn.Module, stored: Readers, source: str) -> list[Difference]:

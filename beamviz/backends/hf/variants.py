@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from beamviz.answers.difference import Difference
-from beamviz.backends.hf.adapters import adapter_layers
+from beamviz.backends.hf.adapters import adapter_layers, remove_foreign_hooks
 from beamviz.backends.hf.description import bare_model, plain_name, tied_names
 from beamviz.backends.hf.skeleton import build_skeleton, carry_over, set_entry
 from beamviz.backends.hf.tree_attention.tuning import free_memory
@@ -57,6 +57,8 @@ def with_undone(model: Any, device: torch.device, differences: Collection[Differ
     for module in bare.modules() if entries or "attention" in facts else ():
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
             config._attn_implementation = attention
+    if "hooks" in facts:
+        remove_foreign_hooks(copied)
     if "training" in facts:
         copied.eval()
     return _with_adapters(copied, facts["adapters"]) if "adapters" in facts else copied

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -10,7 +11,8 @@ from beamviz.analysis.diagnose.case import Case
 from beamviz.analysis.diagnose.checks.references import has_been_trained
 from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, Proof, Stage, Suspect
-from beamviz.answers.difference import Difference
+from beamviz.analysis.references import kind_of
+from beamviz.answers.difference import Difference, listed
 from beamviz.backends.inspector import EVAL_MODE, FLOAT32, NO_ADAPTER, OWN_TOKENIZER, NoVariant
 from beamviz.backends.protocol import Backend
 
@@ -108,18 +110,19 @@ def unreadable_prompt(case: Case) -> Iterator[Suspect]:
         return
     if case.inspector.has_adapter() and (base := _plain_reading_of(case, NO_ADAPTER)) and not base.is_blind:
         return  # the weights are sound, and a rerun without the adapter will tell
+    measured, what = own or plain, "the prompt" if own else "a sentence of plain English"
+    if measured is None:
+        return
     undone = [each for each in case.differences if each._undo is not None]
     is_partly_other = bool(undone) and not has_been_trained(case)  # a model made from a config has all its weights new
     if is_partly_other and (as_in_files := _plain_reading_of(case, *undone)) and not as_in_files.is_blind:
-        return  # the files are sound, and reruns will tell which difference from them matters
-    measured = own or plain
-    if measured is None:
+        yield _damaged(case, measured, what, undone, as_in_files)
         return
     # One blind reading could be that of a model for another language. Two are not, and nor is a flat distribution.
     # Nor is a reading far worse than guessing, as when only some of the weights were loaded, if the output is bad too.
     is_confidently_wrong = measured.loss > _FAR_WORSE and bool(case.symptoms - {Symptom.CUT_OFF, Symptom.UNEXPECTED})
     if (own and plain) or measured.entropy > _FLAT or is_confidently_wrong or is_encoder_decoder:
-        yield _untrained(case, measured, "the prompt" if own else "a sentence of plain English")
+        yield _untrained(case, measured, what)
 
 
 def training_mode(case: Case) -> Iterator[Suspect]:
@@ -179,8 +182,23 @@ def other_copies(case: Case) -> Iterator[Suspect]:
         yield Suspect("rounding", "", advice, setting="dtype", variant=FLOAT32, subject=subject, **broad)
 
 
+def _damaged(case: Case, reading: _Reading, what: str, undone: list[Difference], as_in_files: _Reading) -> Suspect:
+    """The files are sound. Reruns tell which difference from them matters, unless the text has no symptom to lose."""
+    evidence = (
+        f"{_guessing_words(case, reading, what)} It differs from {undone[0].source} in {listed(undone)}, and with that "
+        f"put back its loss on plain English is {_in_nats(case, as_in_files.loss):.1f}."
+    )
+    advice = "Load the model from its files again, and look for the step that changed it."
+    return replace(_threshold(case, kind_of(undone[0]), evidence, advice), is_notable=False)
+
+
+def _guessing_words(case: Case, reading: _Reading, what: str) -> str:
+    how = "no" if reading.loss > 0.95 else "hardly"
+    return f"The model predicts {what} {how} better than by guessing. {_loss_words(case, reading)}"
+
+
 def _untrained(case: Case, reading: _Reading, what: str) -> Suspect:
-    evidence = f"The model predicts {what} no better than by guessing. {_loss_words(case, reading)}"
+    evidence = _guessing_words(case, reading, what)
     advice = (
         "Its weights are untrained, or were not loaded. Load the model with from_pretrained and its own class, not "
         "with from_config, and check the missing keys that it or load_state_dict reports."

@@ -26,6 +26,8 @@ _ADVICE = {
     "weights": "Load those weights from the files again, and look for the step that changed them.",
     "buffer": "Load the model with from_pretrained, which builds that buffer, and look for the step that changed it.",
     "attribute": "Look for the step that set it.",
+    "hooks": "Remove them, with the handle that register_forward_hook or register_forward_pre_hook returned.",
+    "adapters": "Switch the adapter on, with enable_adapter_layers() or enable_adapters().",
 }
 
 
