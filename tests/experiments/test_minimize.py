@@ -299,3 +299,20 @@ def test_advice_lowers_num_return_sequences_where_generate_would_refuse_it(setti
         keywords = eval(f"dict({plainer.advice.removeprefix('Pass ').rstrip('.')})")
         call = SOUND | settings | {"num_return_sequences": 2} | keywords
         assert len(model.generate(torch.tensor([prompt]), **call)) == 1
+
+
+@pytest.mark.parametrize(("least", "is_cause"), [(20, True), (4, False)])
+def test_a_least_length_that_only_makes_the_model_repeat_itself_is_a_cause(least, is_cause):
+    table = torch.zeros(6, 6)
+    table[0, 2], table[2, 3], table[3, 1], table[3, 4], table[4, 5], table[5, 1], table[5, 2] = (
+        1,
+        1,
+        0.99,
+        0.01,
+        1,
+        0.6,
+        0.4,
+    )
+    settings = {"num_beams": 1, "eos_token_id": 1, "max_new_tokens": 40, "min_new_tokens": least}
+    findings = Search(lambda ids: table.log()[ids[:, -1]], [0], **settings).diagnose()
+    assert causes(findings) == ({"min_new_tokens"} if is_cause else set())

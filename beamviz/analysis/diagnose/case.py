@@ -24,7 +24,7 @@ from beamviz.backends.protocol import Backend
 from beamviz.experiments import Call, Change
 from beamviz.processors.choices import Choices, choices_of
 from beamviz.processors.grammars import is_grammar
-from beamviz.record.entries import SURVIVING
+from beamviz.record.entries import RULED_OUT, SURVIVING, TOP_LOGPROB
 from beamviz.record.record import Prompt, Record, attention_mask
 from beamviz.record.settings import MAX_STEPS, Settings
 from beamviz.record.vocabulary import Vocabulary
@@ -35,6 +35,7 @@ from beamviz.text.code import as_keywords
 
 _CHANCE_OF_AGREEING = 0.01  # below this, samples that are all the same are no coincidence
 _TELLING_SHARE = 0.1  # of the samples; a few in a hundred go wrong under any settings
+_SURE_TO_END = math.log(0.9)
 _HOPELESS_LOOP = 48  # tokens of exact repetition, after which a rerun is given up
 
 
@@ -363,6 +364,8 @@ class Case:
             return found
         if self.ignored_end(output) is not None:
             return found | {Symptom.PAST_THE_END}  # what follows an end is no text of the model's, and tells nothing
+        if self._was_drawn_out(output):
+            found.add(Symptom.PAST_THE_END)
         if output.was_cut_off:
             found.add(Symptom.CUT_OFF)
         if measures.is_looping(output):
@@ -382,6 +385,23 @@ class Case:
         if measures.ended_early(output) and not self._is_constrained:
             found.add(Symptom.ENDED_EARLY)
         return found
+
+    def _was_drawn_out(self, output: Output) -> bool:
+        """Whether a rule forbade an end of which the model was sure, and the text then only repeats itself."""
+        if self.branch is None or not self._forbidden_ends or self._is_constrained:
+            return False
+        record = self.branch.record
+        keys = record.tree.keys_along(record.root, output.tokens)
+        length = next((length for length, key in enumerate(keys, 1) if key in self._forbidden_ends), len(keys))
+        return measures.adds_nothing(output.tokens, length)
+
+    @cached_property
+    def _forbidden_ends(self) -> set[int]:
+        """The keys of the texts after which the model was sure to end, and a rule did not let it."""
+        assert self.branch is not None
+        tops = np.concatenate([np.zeros(0, TOP_LOGPROB), *(step.top_logprobs for step in self.branch.record.steps)])
+        is_forbidden = (tops["before"] > _SURE_TO_END) & (tops["after"] < RULED_OUT / 2)
+        return set(tops["parent"][is_forbidden & np.isin(tops["token"], self.settings.eos)].tolist())
 
     def _is_gibberish(self, output: Output) -> bool:
         if measures.is_gibberish(output, is_constrained=self._is_constrained):

@@ -96,6 +96,12 @@ def repeated_share(tokens: Sequence[int]) -> float:
     return fmean(repeats)
 
 
+def adds_nothing(tokens: Sequence[int], length: int) -> bool:
+    """Whether a text goes on for long after its first `length` tokens, nearly all in tokens that it has used before."""
+    rest = range(length, len(tokens))
+    return len(rest) >= _SHORTEST_LOOP and fmean(tokens[index] in tokens[:index] for index in rest) >= _REPEATED_SHARE
+
+
 def is_gibberish(output: Output, *, is_constrained: bool) -> bool:
     """Whether the model itself finds its text far less likely than anything that it would write.
 
