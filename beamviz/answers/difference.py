@@ -56,7 +56,9 @@ class Difference(Answer):
         value, reference = self.shown_values
         if self.part == "prompt":
             return f"The prompt has {value} {self.name}, against {reference} in {self.source}."
-        verb = "has" if self.part in ("tensor", "buffer") else "are" if self.name in ("adapters", "hooks") else "is"
+        if self.name == "hooks":
+            return f"The model has forward hooks on {', '.join(self.value[:_MOST_NAMED])}."
+        verb = "has" if self.part in ("tensor", "buffer") else "are" if self.name == "adapters" else "is"
         what = self.name if self.part == "setting" else f"The {self.what}"
         return f"{what} {verb} {value}, against {reference} in {self.source}."
 

@@ -29,7 +29,7 @@ from beamviz.capturing.rows import CapturedRow, batch_size
 from beamviz.capturing.stacks import dropped_by_program
 from beamviz.experiments import Call
 from beamviz.record.archive import encode_value
-from beamviz.record.settings import Settings
+from beamviz.record.settings import Settings, check_values
 from beamviz.search import Branch, RerunFailed, run
 from beamviz.search.captured_steps import add_captured_steps
 
@@ -120,7 +120,10 @@ class CapturedRows(RunSource):
         assert isinstance(row, CapturedRow)
         loaded = self._loaded_model(row.call)
         source, keywords = row.search_arguments(loaded)
-        backend, fingerprint = TransformersBackend(loaded), row.call.fingerprint
+        # A limit stays with the keywords, since a pipeline's gives way to one of those.
+        defaults = row.call.pipeline_defaults - {"max_new_tokens" if "max_length" in keywords else ""}
+        presets = check_values({name: keywords.pop(name) for name in list(keywords) if name in defaults})
+        backend, fingerprint = TransformersBackend(replace(loaded, presets=presets)), row.call.fingerprint
         # The steps are made from the call's own scores where that can be done. Otherwise the model runs the row again.
         branch, scores = None, row.scores()
         if scores and source.captured and (not row.is_better_replayed() or fingerprint.change()):

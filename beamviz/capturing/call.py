@@ -3,7 +3,7 @@
 import copy
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from beamviz.processors.stateful.copying import CodeCopy
 from beamviz.processors.stateful.inspection import changed_variables, state_of
 from beamviz.record.record import CallScores
 from beamviz.record.settings import CODE
-from beamviz.text.code import describe_code
+from beamviz.text.code import describe_code, is_plain
 from beamviz.text.words import without_folders
 
 if TYPE_CHECKING:
@@ -77,6 +77,8 @@ class CapturedCall:
         The latest results of `apply_chat_template` before the call, among which its prompts may be.
     returned
         If a pipeline made the call, the text that it gave its caller for each of the `sequences`.
+    pipeline_defaults
+        If a pipeline made the call, the names of the settings that its caller did not give.
     """
 
     def __init__(
@@ -106,6 +108,7 @@ class CapturedCall:
         self.location = location_in_users_code()
         self.renderings: tuple[Rendering, ...] = ()
         self.returned: list[str] = []
+        self.pipeline_defaults: set[str] = set()
         self._shared_code: list[tuple[Any, Any]] = []  # code that was not copied whole, and its state before the call
         try:
             refuse_sharded(model)
@@ -202,8 +205,13 @@ class CapturedCall:
             self.name = getattr(caller, "name_or_path", None) or self.name
 
 
-def note_returned(calls: list[CapturedCall], result: Any) -> None:
-    """Give a pipeline's calls the texts in its `result`, if there is one for each of their sequences."""
+def note_pipeline(calls: list[CapturedCall], keywords: Mapping[str, Any], result: Any) -> None:
+    """Tell a pipeline's calls which settings are its own and, if its `result` has one for each sequence, its texts."""
+    given = {*keywords, *(keywords.get("generate_kwargs") or ())}
+    for call in calls if "generation_config" not in given else ():
+        call.pipeline_defaults = {
+            name for name, value in call.settings.items() if name not in given and is_plain(value)
+        }
     texts = _texts_in(result)
     sizes = [0 if call.sequences is None else len(call.sequences) for call in calls]
     if len(texts) == sum(sizes):

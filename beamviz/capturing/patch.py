@@ -239,9 +239,9 @@ def _patched_pipeline(original: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             _pipeline_calls.reset(token)
         if calls:
-            from beamviz.capturing.call import note_returned
+            from beamviz.capturing.call import note_pipeline
 
-            note_returned(calls, result)
+            note_pipeline(calls, kwargs, result)
         return result
 
     return call_pipeline
