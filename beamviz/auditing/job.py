@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from beamviz.analysis.why_not.explain import first_verdict, why_not
+from beamviz.analysis.why_not.verdicts import score_with_beams
 from beamviz.auditing.journal import all_results, output_fields, returned_texts
 from beamviz.auditing.matching import CONTAINS, Match
 from beamviz.auditing.readers.rows import AuditRow, Source
@@ -287,7 +288,10 @@ class Job:
             result["result_rank"] = rank
         else:
             result = await self._explain(branch, row.reference)
-        return result | output_fields(record) | {"close_call": _is_close_call(record, result)}
+        result |= output_fields(record) | {"close_call": _is_close_call(record, result)}
+        if record.settings.is_greedy and branch.chain.names and len(self.widths) > 1 and record.outputs():
+            result["output_score"] = await score_with_beams(branch, record.winner)  # the widths are compared by it
+        return result
 
     async def _judge_exactly(self, row: AuditRow, fingerprint: Fingerprint) -> dict[str, Any]:
         """Find where a row's reference stands among the true best texts."""

@@ -20,7 +20,8 @@ def summarise_ranking(entries: Iterable[dict[str, Any]], widths: Sequence[int], 
     """Build ``Audit.summary["ranking"]`` from the rows that could be judged at every width.
 
     A hit is lost if the exact ranking has it and the search does not. Where that ranking is not known, every search
-    error counts, since its reference may be among the true best.
+    error counts, since its reference may be among the true best. A width below `k` returns a shorter list, so there a
+    reference that scores below the last result counts too.
     """
     ranks: dict[int | str, Counter[int]] = defaultdict(Counter)
     lost: dict[int, Counter[int | None]] = {width: Counter() for width in widths}
@@ -34,7 +35,8 @@ def summarise_ranking(entries: Iterable[dict[str, Any]], widths: Sequence[int], 
             unproved += not exact["is_proved"]
         for width, result in zip(widths, entry["results"], strict=False):  # those of the first setting in a grid
             ranks[width][result["result_rank"]] += 1
-            is_a_hit = exact["result_rank"] if exact.get("is_proved") else result["verdict"] == "search_error"
+            in_doubt = ("search_error",) if width >= k else ("search_error", "model_error", "setting_error")
+            is_a_hit = exact["result_rank"] if exact.get("is_proved") else result["verdict"] in in_doubt
             if is_a_hit and not result["result_rank"]:
                 lost[width][result["step"]] += 1
 

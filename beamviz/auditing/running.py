@@ -28,6 +28,7 @@ from beamviz.auditing.sweep import metric_text, read_grid
 from beamviz.backends.hf.inputs.chat import Tools, read_template_keywords
 from beamviz.backends.hf.loading import LOAD_OPTIONS
 from beamviz.backends.loading import check_setting_names, load_backend
+from beamviz.processors.choices import choices_of
 from beamviz.record.settings import Settings, check_values
 from beamviz.text.words import count
 
@@ -85,7 +86,7 @@ def audit(
     encoding
         The files' encoding, if it cannot be detected.
     complete
-        As for `Search.why_not`.
+        As for `Search.why_not`. Under ``choices``, a reference is by default a whole output.
     match
         When an output counts as ``found``: ``"contains"``, if it contains its reference; a compiled pattern, if that
         is found in it; or a function of an output and its reference that returns true or false. Only the other rows
@@ -144,6 +145,8 @@ def audit(
             for point in points
         )
         widths = widths or (effective.num_beams,)
+        if complete is None and choices_of(effective):
+            complete = True  # another item may begin with the reference
         job = Job(backend, prefix, widths, complete, settings, points, chat, template_keywords, test, exact)
         if grid and metric is None:
             metric = "wer" if backend.capabilities.is_audio else "chrf"

@@ -47,7 +47,10 @@ def audit(
     num_beams = None if widths is None else _read_widths(widths)
     settings = read_settings(pairs, num_beams=num_beams, max_new_tokens=max_new_tokens)
     if choices is not None:
-        settings["choices"] = [line for line in choices.read_text("utf-8-sig").splitlines() if line.strip()]
+        try:
+            settings["choices"] = [line for line in choices.read_text("utf-8-sig").splitlines() if line.strip()]
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{choices} is not in UTF-8. Save it in that encoding.") from error
     from beamviz import auditing
 
     rows = table if references is None else (table, references)

@@ -2,7 +2,7 @@
 
 import difflib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from transformers import LogitsProcessor
 
 from beamviz.processors.item_tree import ItemTree
 from beamviz.processors.stateful.inspection import calling_list
+from beamviz.record.entries import RULED_OUT
 from beamviz.record.settings import Settings
 from beamviz.record.vocabulary import Vocabulary, WordList
 from beamviz.text.words import quote
@@ -38,6 +39,8 @@ class Choices(LogitsProcessor):
     def __init__(self, items: Iterable[Any], tokenizer: Any = None, *, eos_token_id: int | None = None) -> None:
         if isinstance(items, str | bytes) or not isinstance(items, Iterable):
             raise TypeError(f"choices must be a list of texts or of lists of ids, not {items!r:.60}.")
+        if isinstance(items, Mapping) or hasattr(items, "columns"):
+            raise TypeError(f"choices is a {type(items).__name__}. Give the list or the column that holds the items.")
         self._tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         self._eos = getattr(self._tokenizer, "eos_token_id", None) if eos_token_id is None else eos_token_id
         remaining = iter(items.tolist() if hasattr(items, "tolist") else items)
@@ -75,7 +78,12 @@ class Choices(LogitsProcessor):
             self._check_ids(scores.shape[1])
             if self._eos is None and ids.shape[1] - start >= self.tree.shortest:
                 raise ValueError("An item is whole, and Choices knows no token to end it with. Give it eos_token_id=.")
-            return self.tree.mask(ids[:, start:], scores, self._eos)
+            masked = self.tree.mask(ids[:, start:], scores, self._eos)
+            # Where other rules leave a row no token, `generate` would write token 0. It goes on as a filler row instead.
+            is_dead_end = masked.amax(1).isneginf()
+            filler = torch.full_like(scores[is_dead_end], RULED_OUT)
+            masked[is_dead_end] = self.tree.mask(ids[is_dead_end, start:], filler, self._eos)
+            return masked
 
         return apply
 
@@ -118,12 +126,13 @@ class Choices(LogitsProcessor):
         without_end = [tokens[:-1] if tokens and tokens[-1] in eos else tokens for tokens in texts]
         return (self.tree.has_items(texts) | self.tree.has_items(without_end)).tolist()
 
-    def nearest(self, tokens: Sequence[int], vocabulary: Vocabulary) -> list[str]:
-        """Give the texts of the three items that look most like some tokens."""
-        texts = [vocabulary.spell(item) for item in self.tree.sharing_most(tokens, _MOST_COMPARED)]
-        by_key = {text.strip().casefold(): text for text in texts}
-        matches = difflib.get_close_matches(vocabulary.spell(tokens).strip().casefold(), by_key, cutoff=0)
-        return [by_key[key] for key in matches]
+    def nearest(self, tokens: Sequence[int], vocabulary: Vocabulary) -> list[tuple[int, ...]]:
+        """Give the three items whose texts look most like that of some tokens."""
+        by_text = {
+            vocabulary.spell(item).strip().casefold(): item for item in self.tree.sharing_most(tokens, _MOST_COMPARED)
+        }
+        matches = difflib.get_close_matches(vocabulary.spell(tokens).strip().casefold(), by_text, cutoff=0)
+        return [by_text[text] for text in matches]
 
     def check_tokenizer(self, tokenizer: Any) -> None:
         """Refuse a model's tokenizer if the ids of the items mean other tokens to it."""

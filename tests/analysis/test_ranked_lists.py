@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import beamviz
-from tests.support import tiny
+from tests.support import chat, tiny
 from tests.support.catalogue import EOS, random_items, ranked, recommender, trie
 
 pytestmark = pytest.mark.filterwarnings("ignore::beamviz.NoticeWarning")
@@ -246,3 +246,64 @@ def test_a_random_catalogue_has_a_choice_at_every_rank():
     search = beamviz.Search(model, [4, 5], choices=items, strategy="exact", num_return_sequences=len(items))
     order = [list(text[:-1]) for text, _ in ranked(model, [4, 5], [[*item, EOS] for item in items], 1.0)]
     assert [search.why_not(item).result_rank for item in order] == list(range(1, len(items) + 1))
+
+
+def test_greedy_search_under_a_constraint_is_judged_by_the_scores_of_beams():
+    """The model gives "a ." 0.6 * 0.1, and "a b c ." 0.6 * 0.3 * 0.01 * 0.01. The constraint forces the last two."""
+    rows = [[0.3, 0.3, 0.3, 0.1], [0.5, 0.48, 0.01, 0.01], [0.5, 0.48, 0.01, 0.01], [0.6, 0.2, 0.1, 0.1]]
+    table = torch.tensor(rows).log()
+    settings = {"choices": ["a", "a b c"], "eos_token_id": 3, "length_penalty": 0.0}
+
+    def model(ids):
+        return table[ids[:, -1]]
+
+    greedy = beamviz.Search(model, ".", list("abc."), num_beams=1, **settings).run()
+    answer = greedy.why_not("a")
+    assert (greedy.results[0].tokens, answer.verdict) == ((0, 1, 2, 3), "search_error")
+    assert (answer.score, answer.best_score) == pytest.approx((math.log(0.06), math.log(0.18e-4)))
+    audit = beamviz.audit(model, [(".", "a")], tokenizer=list("abc."), num_beams=[1, 2], progress=False, **settings)
+    widths = audit.summary["widths"].values()
+    assert [each["lost_better_outputs"] for each in widths] == [1, 0]
+    assert [each["mean_score"] for each in widths] == pytest.approx([math.log(0.18e-4), math.log(0.06)])
+
+
+def test_a_width_below_k_may_lose_a_reference_that_scores_below_its_last_result(shop):
+    model, items, rows = shop
+    prompt = rows[0][0]
+    *_, missed = (
+        item for item in by_generate(model, items, prompt, 8, 4) if item not in by_generate(model, items, prompt, 2, 2)
+    )
+    settings = {"num_beams": [2, 8], "num_return_sequences": 4, "progress": False} | RANKING
+    summary = beamviz.audit(model, [(prompt, missed)], choices=items, **settings).summary
+    assert summary["widths"][2]["verdicts"]["model_error"] == 1
+    ranking = summary["ranking"]
+    assert [(each["hit"], each["lost"]) for each in ranking["widths"].values()] == [(0, 1), (1, 0)]
+    assert ranking["smallest_width"] == 8
+
+
+@pytest.mark.parametrize(
+    ("items", "verdict"),
+    [(["one two"], "banned"), (["one two", "one\n"], "search_error"), (["one \n"], "found")],
+)
+def test_an_item_that_only_begins_with_the_reference_is_no_hit(items, verdict):
+    tokenizer = chat.tokenizer_for("qwen2.5")
+    logits = torch.zeros(len(tokenizer))
+    logits[tokenizer.encode("one two")[len(tokenizer.encode("one"))]] = 3.0
+
+    def model(ids):
+        return logits.expand(len(ids), -1)
+
+    settings = {"choices": items, "num_beams": 1, "length_penalty": 0.0, "eos_token_id": tokenizer.eos_token_id}
+    audit = beamviz.audit(model, [("say", "one")], tokenizer=tokenizer, progress=False, **settings)
+    assert audit.to_dataframe()["verdict"].tolist() == [verdict]
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_limit_that_cuts_the_choices_off_is_the_cause(shop, is_own):
+    model, items, rows = shop
+    prompt = rows[0][0]
+    constraint = {"logits_processor": [beamviz.Choices(items, eos_token_id=EOS)]}
+    constraint = {"prefix_allowed_tokens_fn": trie(items, len(prompt))} if is_own else constraint
+    runs, _ = captured(model, [prompt], num_beams=3, num_return_sequences=3, max_new_tokens=2, **constraint)
+    assert causes(runs[0].diagnose(choices=items)) == [("cut_off", "max_new_tokens")]
+    assert list(runs.report(choices=items, progress=False).causes) == ["cut_off"]

@@ -2,6 +2,7 @@
 
 import random
 
+import pandas as pd
 import pytest
 import torch
 import transformers as tf
@@ -49,6 +50,17 @@ def test_one_choices_serves_generate_again_and_again(kind, width):
         prompts = expected[:, -2:] if kind == "t5" else expected
 
 
+@pytest.mark.parametrize("settings", [{}, {"do_sample": True}, {"num_beams": 2}])
+def test_generate_writes_an_item_even_where_other_rules_leave_it_none(settings):
+    model, choices = tiny.model("gpt2"), beamviz.Choices([[9, 8]], eos_token_id=EOS)
+    keywords = {"min_new_tokens": 3, "max_new_tokens": 4, "eos_token_id": EOS, "logits_processor": [choices]}
+    with beamviz.capture() as runs:
+        output = model.generate(torch.tensor([PROMPT]), **keywords, **settings)
+    assert output[0, len(PROMPT) :].tolist()[:2] == [9, 8]
+    assert set(output[0, len(PROMPT) + 2 :].tolist()) == {EOS}
+    runs.report(progress=False)
+
+
 def test_the_limit_fits_the_choices_and_an_item_needs_no_eos_at_the_limit():
     long_item = [3] * 30
     assert beamviz.Search(tiny.model("gpt2"), PROMPT, choices=[long_item]).run().results[0].tokens == (*long_item, EOS)
@@ -69,6 +81,8 @@ def test_with_several_end_tokens_each_item_is_one_result():
         ([], {}, "choices is empty"),
         ("the cat", {}, "must be a list"),
         (["the cat", [2]], {}, "only texts, or only lists of ids"),
+        ({"name": ["the cat"]}, {}, "Give the list or the column"),
+        (pd.DataFrame({"name": ["the cat"]}), {}, "Give the list or the column"),
         ([2, 3], {}, "only texts, or only lists of ids"),
         (["the cat", " "], {}, "has no token"),
         (["the cow"], {}, "“cow” is not in the word list"),

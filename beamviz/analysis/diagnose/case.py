@@ -359,7 +359,10 @@ class Case:
         if output.tokens in self._masked:
             found.add(Symptom.MASKED)
         if self.choices is not None:  # a choice is what the user wants, however it looks
-            return found if self._is_choice(output, self.choices) else found | {Symptom.NOT_A_CHOICE}
+            if self._is_choice(output, self.choices):
+                return found
+            begins_a_choice = output.was_cut_off and self.choices.tree.after(output.tokens)[0]
+            return found | {Symptom.NOT_A_CHOICE} | ({Symptom.CUT_OFF} if begins_a_choice else set())
         if Symptom.MASKED in found:
             return found
         if self.ignored_end(output) is not None:

@@ -64,9 +64,12 @@ def _as_choice(branch: Branch, given: object) -> Wanted | None:
     else:
         variants = variants_of(branch, given)
         spellings = [Wanted(encode(branch, each) or (), each.text, each.adjustments) for each in variants]
-    for wanted in spellings:
-        if choices.includes(wanted.tokens, record.settings):
-            opening = opening_tokens(branch)
-            has_opening = wanted.tokens[: len(opening)] == opening
-            return wanted if has_opening else Wanted(opening + wanted.tokens, wanted.text, wanted.adjustments)
-    return None
+    wanted = next((each for each in spellings if choices.includes(each.tokens, record.settings)), None)
+    if wanted is None and isinstance(given, str) and spellings:  # a choice may have other white space around it
+        for item in choices.nearest(spellings[0].tokens, record.vocabulary)[:1]:
+            if (text := record.vocabulary.spell(item)).strip() == given.strip():
+                wanted = Wanted(item, text)
+    opening = opening_tokens(branch)
+    if wanted is None or wanted.tokens[: len(opening)] == opening:
+        return wanted
+    return Wanted(opening + wanted.tokens, wanted.text, wanted.adjustments)

@@ -11,10 +11,11 @@ from beamviz.analysis.expected import Judge
 from beamviz.analysis.remedies import switches
 from beamviz.analysis.tracing import recorded_trace
 from beamviz.analysis.why_not.evidence import BrokenSetUp, Evidence
-from beamviz.analysis.why_not.verdicts import judge, verdict_by_score
+from beamviz.analysis.why_not.verdicts import judge, score_with_beams, verdict_by_score
 from beamviz.answers.explanation import Explanation
 from beamviz.experiments import Call, Change, Experiment, Goal, minimize
-from beamviz.search import Branch, Overrides, RerunFailed, rerun, score
+from beamviz.processors.choices import choices_of
+from beamviz.search import Branch, Overrides, RerunFailed, gather, rerun, score
 
 _MOST_RERUNS = 16
 _NOT_THE_MODEL = ("found", "search_error")
@@ -24,7 +25,7 @@ _BLAMES_MODEL_OR_SEARCH = ("model_error", "search_error", "unlucky_draw", "undec
 
 async def settle(branch: Branch, evidence: Evidence) -> Evidence:
     """Complete a beginning, and then try the text without each setting that the user or the model chose."""
-    evidence = _as_far_as_known(await _completed(branch, evidence))
+    evidence = _as_far_as_known(await _as_whole_texts(branch, evidence))
     answer = evidence.answer
     # A penalty that a server applies shows in no score, so it is the cause only if a rerun without it returns the text.
     may_be_a_penalty = answer.verdict == "undecided" and branch.record.settings.is_greedy
@@ -61,26 +62,34 @@ async def settle(branch: Branch, evidence: Evidence) -> Evidence:
     return evidence.with_answer(verdict="setting_error", rule=best.names[0])
 
 
-async def _completed(branch: Branch, evidence: Evidence) -> Evidence:
-    """If only the start of a text was given, complete it with the same settings, and judge it by that completion."""
-    if evidence.whole or evidence.answer.verdict not in ("search_error", "model_error"):
+async def _as_whole_texts(branch: Branch, evidence: Evidence) -> Evidence:
+    """Compare the text and the output as a better search would: both whole, and both scored as beams are."""
+    if evidence.answer.verdict not in ("search_error", "model_error"):
         return evidence
-    try:
-        forced = await rerun(branch, Overrides(force=evidence.answer.tokens))
-    except RerunFailed as error:
-        return replace(evidence, continuation_problem=str(error))
-    completion, best_score = forced.record.best_result(), branch.record.score_to_beat()
-    if completion is None:
-        return replace(evidence, dead_end=True).with_answer(verdict="unreachable")
-    trace = recorded_trace(branch.record, completion.tokens)
-    evidence = replace(evidence, continuation=completion.text, continuation_trace=trace, rival_is_winner=True)
-    verdict = verdict_by_score(completion.score, best_score)
-    return evidence.with_answer(verdict=verdict, score=completion.score, best_score=best_score)
+    record, tokens = branch.record, evidence.answer.tokens
+    text_score, best_score = evidence.answer.score, record.score_to_beat()
+    if not evidence.whole:  # a beginning is completed with the same settings
+        try:
+            completion = (await rerun(branch, Overrides(force=tokens))).record.best_result()
+        except RerunFailed as error:
+            return replace(evidence, continuation_problem=str(error))
+        if completion is None:
+            return replace(evidence, dead_end=True).with_answer(verdict="unreachable")
+        tokens, text_score = completion.tokens, completion.score
+        trace = recorded_trace(record, tokens)
+        evidence = replace(evidence, continuation=completion.text, continuation_trace=trace, rival_is_winner=True)
+    is_constrained = choices_of(record.settings) or record.settings.value("prefix_allowed_tokens_fn")
+    if record.settings.is_greedy and is_constrained and best_score is not None:
+        scores = await gather(score_with_beams(branch, text) for text in (tokens, record.winner))
+        text_score, best_score = (text_score, best_score) if None in scores else scores
+    assert text_score is not None
+    verdict = verdict_by_score(text_score, best_score)
+    return evidence.with_answer(verdict=verdict, score=text_score, best_score=best_score)
 
 
 async def _answer_in(changed: Branch, evidence: Evidence) -> Explanation:
     judged = await judge(changed, evidence.answer.tokens, evidence.answer.text, evidence.whole)
-    return _as_far_as_known(await _completed(changed, judged)).answer
+    return _as_far_as_known(await _as_whole_texts(changed, judged)).answer
 
 
 def _as_far_as_known(evidence: Evidence) -> Evidence:

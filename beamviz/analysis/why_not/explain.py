@@ -52,8 +52,8 @@ async def first_verdict(
     is_ruled_out = evidence.answer.verdict in ("banned", "unreachable")
     if choices is not None and is_ruled_out and not is_choice and (whole or not any(choices.tree.after(wanted.tokens))):
         rule = next(name for name, code in record.settings.user_rules.items() if code is choices)
-        evidence = replace(evidence, nearest=tuple(choices.nearest(wanted.tokens, record.vocabulary)))
-        evidence = evidence.with_answer(verdict="banned", rule=rule)
+        nearest = tuple(map(record.vocabulary.spell, choices.nearest(wanted.tokens, record.vocabulary)))
+        evidence = replace(evidence, nearest=nearest).with_answer(verdict="banned", rule=rule)
     elif place is not None:
         evidence = replace(evidence, place=place).with_answer(instead_of=instead_of, probabilities=place.probabilities)
     elif choices is None:

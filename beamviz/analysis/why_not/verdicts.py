@@ -1,6 +1,7 @@
 """Give a first verdict on a sequence of tokens, from its scores and the record. This takes no rerun."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from beamviz.analysis.why_not.evidence import ChosenToken, Evidence, Obstacle
 from beamviz.answers.explanation import Explanation
 from beamviz.record.entries import SURVIVING, End, final_score
 from beamviz.record.record import Record
-from beamviz.search import Branch, ScoredText, endings, score
+from beamviz.search import Branch, Overrides, ScoredText, endings, score, start_rerun
 
 
 async def judge(branch: Branch, tokens: tuple[int, ...], text: str, whole: bool) -> Evidence:
@@ -55,6 +56,20 @@ async def judge(branch: Branch, tokens: tuple[int, ...], text: str, whole: bool)
 def verdict_by_score(text_score: float, best_score: float | None) -> str:
     """A text that was not returned is a search error if it outscores the last that was, and otherwise a model error."""
     return "search_error" if best_score is None or text_score > best_score else "model_error"
+
+
+async def score_with_beams(branch: Branch, tokens: Sequence[int]) -> float | None:
+    """Give the score that a text would have in a beam search, or None if it would have none.
+
+    A greedy search normalizes its scores after the rules, so there a token that a constraint forces costs nothing.
+    """
+    try:
+        sums = (await score(start_rerun(branch, Overrides({"num_beams": 2})), tokens)).sums
+    except ValueError:  # some processors refuse beams
+        return None
+    if len(sums) < len(tokens):
+        return None
+    return float(final_score(np.float32(sums[-1]), len(tokens), branch.record.settings.length_penalty))
 
 
 async def _obstacle(branch: Branch, tokens: tuple[int, ...], whole: bool) -> Obstacle | None:

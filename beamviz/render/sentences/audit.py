@@ -121,7 +121,10 @@ def audit_advice(width: int, totals: dict[str, Any], match: str | None) -> str:
             'as a chat answer often does: pass match="contains" (--match contains) to count that as found.'
         )
     words += [_cause_advice(cause, group, match) for cause, group in totals["causes"].items()]
-    if any(group["tried"] and (group["found"] or group["better"]) for group in totals["causes"].values()):
+    if any(
+        group["tried"] and group["rows"] < judged and (group["found"] or group["better"])
+        for group in totals["causes"].values()
+    ):
         words.append("The other rows were not rerun; grid= tries a change on all of them.")
     if totals["causes"].get("model", {"rows": 0})["rows"] > (judged - found) / 2:
         words.append("Most of the misses lie with the model: work on the model or the prompt.")

@@ -12,6 +12,7 @@ from beamviz.analysis.wanted import Adjustment
 from beamviz.analysis.why_not.evidence import BrokenSetUp, Evidence, GrammarChoice, Obstacle, WorkingFix
 from beamviz.analysis.why_not.replacing import Place
 from beamviz.answers.explanation import Explanation, Fix
+from beamviz.processors.choices import Choices
 from beamviz.processors.grammars import is_grammar
 from beamviz.record.record import Record
 from beamviz.render.sentences.diagnosis import finding_sentence, fix_sentence
@@ -319,14 +320,15 @@ def _setting_error(record: Record, evidence: Evidence, without_rule: Explanation
 def _shares(record: Record, answer: Explanation) -> str:
     """Say by what factor each rule changed the text's probability, if the shares account for the whole change.
 
-    They may not for code that keeps state, whose effect is read from the record. A grammar's share is left out, since
-    all that it does to an allowed text is to renormalize it.
+    They may not for code that keeps state, whose effect is read from the record. The share of a grammar or of choices
+    is left out, since all that they do to an allowed text is to renormalize it.
     """
     assert answer.log_prob is not None
     unexplained = answer.sums[-1] - answer.log_prob - sum(answer.shares.values())
     changes = []
     for rule, share in answer.shares.items():
-        if abs(share) >= _SMALLEST_SHARE and not is_grammar(record.settings.user_rules.get(rule)):
+        code = record.settings.user_rules.get(rule)
+        if abs(share) >= _SMALLEST_SHARE and not (is_grammar(code) or isinstance(code, Choices)):
             changes.append(f"{rule} {'multiplies' if share > 0 else 'divides'} by {_factor(abs(share))}")
     if not changes or abs(unexplained) > record.execution.tolerance * len(answer.tokens):
         return ""

@@ -106,7 +106,7 @@ def cut_off(case: Case) -> Iterator[Suspect]:
         step=case.branch.plan.max_steps,
         setting=name,
         stage=Stage.LIMIT,
-        explains={Symptom.UNEXPECTED} if cannot_be_shown else {Symptom.UNEXPECTED, Symptom.CUT_OFF},
+        explains={Symptom.UNEXPECTED, Symptom.NOT_A_CHOICE} | (set() if cannot_be_shown else {Symptom.CUT_OFF}),
     )
 
 
