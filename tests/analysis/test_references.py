@@ -375,7 +375,9 @@ def test_what_a_pipeline_returned_is_compared_with_what_was_written(load):
         pipeline("three", do_sample=False, max_new_tokens=4, return_full_text=False)
     notes = [[each.is_cause for each in run.diagnose(rerun=False) if each.kind == "pipeline_output"] for run in runs]
     assert notes == [[False], [False], []]
-    assert [runs[0].settings[name].origin for name in ("max_new_tokens", "temperature")] == ["caller", "pipeline"]
+    with beamviz.capture() as sampled:
+        pipeline("three", max_new_tokens=4)
+    assert [sampled[0].settings[name].origin for name in ("max_new_tokens", "temperature")] == ["caller", "pipeline"]
     findings = runs[1].diagnose(lambda text: not text.startswith("three"))
     assert "pipeline_output" in [each.kind for each in findings if each.is_cause]
 
