@@ -112,7 +112,7 @@ def remedies(branch: Branch, answer: Explanation) -> dict[str, Remedy]:
     return found
 
 
-def likeliest_cause(branch: Branch, answer: Explanation) -> str | None:
+def suspected_setting(branch: Branch, answer: Explanation) -> str | None:
     """Name the setting that a verdict points to, or ``model`` if it points to none."""
     if answer.rule is not None:
         return answer.rule

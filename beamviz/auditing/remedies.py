@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from beamviz.analysis.remedies import likeliest_cause, remedies
+from beamviz.analysis.remedies import remedies, suspected_setting
 from beamviz.analysis.tracing import result_rank
 from beamviz.analysis.why_not.evidence import Evidence
 from beamviz.answers.explanation import Explanation
@@ -23,7 +23,7 @@ async def try_remedy(branch: Branch, evidence: Evidence, matches: Callable[[str]
     If the audit has a ``match``, then `matches` is its test for this row, and ``found`` means that the rerun passes it.
     """
     answer = evidence.answer
-    cause = likeliest_cause(branch, answer)
+    cause = suspected_setting(branch, answer)
     if evidence.set_up is not None:
         is_found, fixed = evidence.set_up.returns_it, evidence.set_up.diagnosis.fixed
         if matches and fixed:

@@ -181,3 +181,10 @@ async def moves_scores(before: Branch, after: Branch) -> bool:
 def _may_round_otherwise(record: Record) -> bool:
     """Whether `generate` might write another text: in half precision, or after a step as close as rounding."""
     return record.execution.is_half_precision or any(step.close_call for step in record.steps)
+
+
+def output_of(branch: Branch) -> str:
+    """Give a search's best text, or its ranked list with a line for each text."""
+    record = branch.record
+    outputs = record.outputs() if record.settings.is_ranked_list else [record.winner]
+    return "\n".join(output_text(record, tokens) for tokens in outputs)

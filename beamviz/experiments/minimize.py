@@ -6,12 +6,15 @@
    `Experiment.shrink`). A group, such as many tensors, is halved to the part that matters (`Experiment.narrow`). If no
    set meets the goal, the outcome has the set that improved most, and no cause. A success is repeated as `generate`
    would run it (`Experiment.confirm`).
-3. **Hiding is not curing.** A change that `is_workaround` may be part of a fix, and is never one of the `causes`.
+3. **Hiding is not curing.** A change that `is_workaround` may be part of a fix, and is never one of `Outcome.causes`.
 4. **A measurement does not end the search.** What is always a mistake is corrected first, and the search goes on from
-   there. It is a cause by itself if a check saw it for certain, as an adapter of zeros, or if it makes any difference
-   to the text (`Experiment.correct_mistakes`). Between two calls that are meant to be equal, every difference is such a
-   mistake. A threshold on a loss, a norm or a distance is a cause only if the output fails, does so again, and no
-   experiment explains that (`Experiment.allows_thresholds`).
+   there until every symptom is explained. Such a finding is a cause without meeting the goal in only three ways:
+
+   - A check saw it for certain, as an adapter of zeros.
+   - A rerun without it writes another text than an unchanged rerun does (`Experiment.try_without_mistakes`). Between
+     two calls that are meant to be equal, every difference is such a mistake.
+   - A loss, a norm or a distance looks wrong, the output fails and does so again, and no experiment explains that
+     (`Experiment.allows_thresholds`).
 5. **Samples are judged by their rate,** with the test in `rates` (`Experiment.try_each`). Where the probabilities on
    both sides are known, they give the rate exactly (`rates.chance_of_another_token`).
 """
@@ -43,8 +46,8 @@ class Goal:
         Given a rerun of each call, and the changes that are on trial, it names what is still wrong. The goal is met if
         that is nothing.
     count_failures
-        For a single call that samples, it counts the samples of a search that fail. Without it, a change is judged by
-        one rerun with the call's own random numbers.
+        For a single call that samples, it counts the samples of a search that fail. The goal is then met if a change
+        cures most of those failures. Without it, a change is judged by one rerun with the call's own random numbers.
     """
 
     faults: Callable[[Sequence[Branch], Changes], Awaitable[Set[Hashable]]]
@@ -231,7 +234,7 @@ class Experiment:
                     pieces *= 2
         return trial
 
-    async def correct_mistakes(self, mistakes: Changes) -> tuple[Trial, Changes]:
+    async def try_without_mistakes(self, mistakes: Changes) -> tuple[Trial, Changes]:
         """Rerun with some mistakes corrected, and give those of them that make a difference to the text.
 
         Of several, one makes a difference if correcting it alone, or leaving it alone uncorrected, changes the text.

@@ -79,7 +79,7 @@ class Choices(LogitsProcessor):
             if self._eos is None and ids.shape[1] - start >= self.tree.shortest:
                 raise ValueError("An item is whole, and Choices knows no token to end it with. Give it eos_token_id=.")
             masked = self.tree.mask(ids[:, start:], scores, self._eos)
-            # Where other rules leave a row no token, `generate` would write token 0. It goes on as a filler row instead.
+            # Where other rules leave a row no token, `generate` would write token 0. It goes on as filler instead.
             is_dead_end = masked.amax(1).isneginf()
             filler = torch.full_like(scores[is_dead_end], RULED_OUT)
             masked[is_dead_end] = self.tree.mask(ids[is_dead_end, start:], filler, self._eos)

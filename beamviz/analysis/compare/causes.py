@@ -7,14 +7,13 @@ at hand, the good run gets the bad one's values instead.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from beamviz.analysis.compare.served.calls import output_of
 from beamviz.analysis.compare.tokens import share_tokens
 from beamviz.analysis.references import model_changes, prompt_changes
 from beamviz.answers.base import plain
 from beamviz.answers.difference import CAUSE, CHANGES_TEXT, NO_EFFECT, NOT_TRIED, Difference, with_effects
 from beamviz.backends.idle_settings import IDLE, without_effect
 from beamviz.experiments import Call, Change, Experiment, Goal, Trial, minimize
-from beamviz.experiments.calls import writes_otherwise
+from beamviz.experiments.calls import output_of, writes_otherwise
 from beamviz.record.record import Record
 from beamviz.search import Branch, score
 from beamviz.text.code import Unsaved, describe_code
@@ -103,7 +102,7 @@ async def find_causes(good: Branch, bad: Branch) -> RunCauses:
         return found
 
     async def faults(reruns: Sequence[Branch], changes: Sequence[Change]) -> set[int]:
-        return await _other_chances(reruns[0], target.record) if is_sampled else _other_text(reruns[0], target)
+        return await _other_chances(reruns[0], target.record) if is_sampled else _places_left(reruns[0], target)
 
     found.call = Call(subject)
     before = await faults([subject], ())
@@ -136,7 +135,7 @@ async def find_causes(good: Branch, bad: Branch) -> RunCauses:
     return found
 
 
-def _other_text(rerun: Branch, target: Branch) -> set[int]:
+def _places_left(rerun: Branch, target: Branch) -> set[int]:
     """Give the places in the target's text from the first at which a rerun leaves it."""
     text, wanted = output_of(rerun), output_of(target)
     return set() if text == wanted else set(range(shared_length(text, wanted), len(wanted) + 1))

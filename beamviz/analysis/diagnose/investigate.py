@@ -119,7 +119,7 @@ async def _conclude_on_mistakes(diagnosis: Diagnosis) -> None:
         return
 
     experiment = Experiment([case.call], goal_without(case, frozenset(), mistakes), MOST_EXPERIMENTS)
-    corrected, matter = await experiment.correct_mistakes(tuple(mistakes))
+    corrected, matter = await experiment.try_without_mistakes(tuple(mistakes))
     _note_trials(diagnosis, experiment, mistakes)
     if corrected.problem is not None:
         diagnosis.not_tried |= dict.fromkeys(mistakes.values(), corrected.problem)

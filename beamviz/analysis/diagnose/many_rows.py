@@ -132,7 +132,7 @@ async def complete_fix(causes: Sequence[SharedCause], diagnoses: Mapping[int, Di
     The result is None if no cause has a fix that could be run.
     """
     for cause in causes:
-        await _confirm(cause, diagnoses)
+        await _diagnose_one_row_exactly(cause, diagnoses)
     fixable = [each for each in causes if not each.is_refuted and each.conclusions[each.first_row].rerun is not None]
     by_change = {_on_all_rows(index, cause, diagnoses): cause for index, cause in enumerate(fixable)}
     if not by_change:
@@ -171,7 +171,7 @@ async def complete_fix(causes: Sequence[SharedCause], diagnoses: Mapping[int, Di
     return CompleteFix(list(by_change.values()), list(diagnoses), passing, worse, bool(changed - with_cause))
 
 
-async def _confirm(cause: SharedCause, diagnoses: Mapping[int, Diagnosis]) -> None:
+async def _diagnose_one_row_exactly(cause: SharedCause, diagnoses: Mapping[int, Diagnosis]) -> None:
     """Find a row whose cause holds as `generate` would run it, and put it first. Drop those where it does not."""
     refuted: list[int] = []
     shown = [number for number, each in cause.conclusions.items() if number in diagnoses and each.rerun is not None]

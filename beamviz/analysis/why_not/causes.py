@@ -23,7 +23,7 @@ _NOT_THE_MODEL = ("found", "search_error")
 _BLAMES_MODEL_OR_SEARCH = ("model_error", "search_error", "unlucky_draw", "undecided")
 
 
-async def settle(branch: Branch, evidence: Evidence) -> Evidence:
+async def with_reruns(branch: Branch, evidence: Evidence) -> Evidence:
     """Complete a beginning, and then try the text without each setting that the user or the model chose."""
     evidence = _as_far_as_known(await _as_whole_texts(branch, evidence))
     answer = evidence.answer

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from beamviz.analysis.wanted import UnwritableText, Wanted, read_wanted
-from beamviz.analysis.why_not.causes import settle, with_set_up
+from beamviz.analysis.why_not.causes import with_reruns, with_set_up
 from beamviz.analysis.why_not.evidence import Evidence, GrammarChoice, Obstacle
 from beamviz.analysis.why_not.replacing import measure_place
 from beamviz.analysis.why_not.verdicts import judge
@@ -21,7 +21,7 @@ _BEST_VERDICT_FIRST = ("found", "search_error", "unlucky_draw", "undecided", "mo
 async def why_not(branch: Branch, given: object, complete: bool | None, instead_of: str | None = None) -> Evidence:
     """Explain a text or token ids. `complete` says whether they are a whole output or a beginning."""
     evidence = await first_verdict(branch, given, complete, instead_of)
-    return await with_set_up(branch, await settle(branch, evidence))
+    return await with_set_up(branch, await with_reruns(branch, evidence))
 
 
 async def first_verdict(

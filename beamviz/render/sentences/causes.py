@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from beamviz.analysis.compare.causes import RunCauses
-from beamviz.analysis.compare.served.calls import output_of
 from beamviz.answers.difference import Difference, described, listed, merged
 from beamviz.answers.finding import Finding, Findings
 from beamviz.experiments import Change
+from beamviz.experiments.calls import output_of
 from beamviz.render.sentences.diagnosis import other_differences
 from beamviz.text.words import listed_rows, quote
 

@@ -7,7 +7,7 @@ from typing import Any
 from beamviz.analysis.compare.served.disagreement import Disagreement, LocalIds, measure
 from beamviz.backends.protocol import ServedPrompt
 from beamviz.experiments import Change, Goal
-from beamviz.experiments.calls import output_text
+from beamviz.experiments.calls import output_of
 from beamviz.search import Branch
 
 
@@ -96,13 +96,6 @@ class ServedComparison:
     async def measure(self) -> Disagreement | None:
         """Measure how far the two models' numbers are apart now."""
         return await measure(self.local, self.served, self.local_ids)
-
-
-def output_of(branch: Branch) -> str:
-    """Give a search's best text, or its ranked list with a line for each text."""
-    record = branch.record
-    outputs = record.outputs() if record.settings.is_ranked_list else [record.winner]
-    return "\n".join(output_text(record, tokens) for tokens in outputs)
 
 
 async def _other_text(reruns: Sequence[Branch], changes: Sequence[Change]) -> set[str]:

@@ -72,7 +72,7 @@ async def _try_prompt(calls: ServedComparison, kind: str, prompt: str | list[int
         after = await calls.measure()
         is_cause = numbers is not None and after is not None and after.mean < numbers.mean - max(0.05, after.mean / 4)
     else:
-        _, causes = await experiment.correct_mistakes((change,))
+        _, causes = await experiment.try_without_mistakes((change,))
         is_cause = bool(causes)
     if what or is_cause:
         calls.differences.append(ServedDifference(kind, is_cause, rerun=calls.served, agrees=calls.agrees, **what))

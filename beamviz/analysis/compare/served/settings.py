@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from beamviz.analysis.compare.served.calls import SAME_TEXT, ServedComparison, ServedDifference, output_of
+from beamviz.analysis.compare.served.calls import SAME_TEXT, ServedComparison, ServedDifference
 from beamviz.analysis.compare.served.disagreement import sampling_tables
 from beamviz.analysis.remedies import switches
 from beamviz.experiments import Call, Change, Experiment, minimize
+from beamviz.experiments.calls import output_of
 from beamviz.experiments.rates import LEAST_CHANCE, chance_of_another_token
 from beamviz.record.settings import PENALTIES, SAMPLER_OFF
 from beamviz.search import Overrides, RerunFailed, rerun, start_rerun
@@ -45,7 +46,7 @@ async def _try_settings(calls: ServedComparison, names: list[str]) -> None:
         return
 
     experiment = Experiment(sides, SAME_TEXT, _MOST_RERUNS)
-    trial, causes = await experiment.correct_mistakes(tuple(values))
+    trial, causes = await experiment.try_without_mistakes(tuple(values))
     if trial.problem is not None:
         calls.differences += [ServedDifference("setting", False, change.name, *both) for change, both in values.items()]
         return

@@ -1,9 +1,10 @@
 """Take a local and a served call through the stages of their comparison."""
 
-from beamviz.analysis.compare.served.calls import ServedComparison, ServedDifference, output_of
+from beamviz.analysis.compare.served.calls import ServedComparison, ServedDifference
 from beamviz.analysis.compare.served.disagreement import Disagreement
 from beamviz.analysis.compare.served.prompts import make_prompts_equal
 from beamviz.analysis.compare.served.settings import make_settings_equal
+from beamviz.experiments.calls import output_of
 from beamviz.search import Branch, Overrides, RerunFailed, rerun
 
 
