@@ -239,16 +239,28 @@ class Experiment:
 
         Of several, one makes a difference if correcting it alone, or leaving it alone uncorrected, changes the text.
         """
-        [whole] = await self.try_each([mistakes])
+
+        async def control(call: Call) -> Branch:
+            return await call.rerun([], exact=call.confirms) if call.own(mistakes) else call.branch
+
+        async def reruns_with(changes: Changes) -> Sequence[Branch]:
+            if not changes:
+                return unchanged
+            trial = self.trials[frozenset(changes)] = await self._run(changes, exact=True)
+            return trial.reruns
+
+        whole = self.trials[frozenset(mistakes)] = await self._run(mistakes, exact=True)
         if whole.problem:
             return whole, ()
-        whole = self.trials[frozenset(mistakes)] = await self._run(mistakes, exact=True)
-        as_called = [call.branch for call in self.calls]
+        try:
+            unchanged = await gather(map(control, self.calls))
+        except RerunFailed as error:
+            return Trial(mistakes, problem=f"the unchanged call could not be run again. {error}"), ()
         matter = []
         for mistake in mistakes:
             others = tuple(other for other in mistakes if other is not mistake)
-            alone, without = await self.try_each([(mistake,), others]) if others else (whole, Trial((), as_called))
-            if await _differ(as_called, alone.reruns) or await _differ(without.reruns, whole.reruns):
+            alone, without = await reruns_with((mistake,)), await reruns_with(others)
+            if await _differ(unchanged, alone) or await _differ(without, whole.reruns):
                 matter.append(mistake)
         return whole, tuple(matter)
 

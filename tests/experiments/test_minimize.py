@@ -316,3 +316,40 @@ def test_a_least_length_that_only_makes_the_model_repeat_itself_is_a_cause(least
     settings = {"num_beams": 1, "eos_token_id": 1, "max_new_tokens": 40, "min_new_tokens": least}
     findings = Search(lambda ids: table.log()[ids[:, -1]], [0], **settings).diagnose()
     assert causes(findings) == ({"min_new_tokens"} if is_cause else set())
+
+
+def drifting(model):
+    """Give a model a hook that favours the token in a list, so that it can change without being seen to."""
+    favoured = [9]
+
+    def hook(module, inputs, logits):
+        return logits.index_fill(-1, torch.tensor(favoured), 50.0)
+
+    model.lm_head.register_forward_hook(hook)
+    return favoured
+
+
+def test_a_mistake_is_not_blamed_for_a_text_that_changes_by_itself():
+    model = tiny.build("gpt2")
+    favoured, bos = drifting(model), model.config.bos_token_id
+    search = Search(model, [bos, bos, 5, 6], num_beams=1, max_new_tokens=2, eos_token_id=None).run()
+    favoured[0] = 8
+    findings = search.diagnose()
+    assert [each.is_cause for each in findings if each.kind == "double_bos"] == [False]
+
+
+def test_the_model_is_not_blamed_for_a_text_that_an_unchanged_rerun_returns():
+    model = tiny.build("gpt2")
+    favoured = drifting(model)
+    search = Search(model, [5, 6], num_beams=1, max_new_tokens=1, suppress_tokens=[3]).run()
+    assert search.why_not([8], complete=True).verdict == "model_error"
+    favoured[0] = 8
+    assert search.why_not([8], complete=True).verdict == "undecided"
+
+
+def test_a_cause_that_explains_no_symptom_does_not_end_the_search():
+    table = torch.tensor([[0.1, 0.8, 0.1], [0.7, 0.1, 0.2], [0.4, 0.3, 0.3]]).log()
+    settings = {"num_beams": 1, "max_new_tokens": 40, "eos_token_id": 2, "temperature": 0.7}
+    findings = Search(lambda ids: table[ids[:, -1]], "a", list("ab."), **settings).diagnose()
+    assert causes(findings) == {"temperature"}
+    assert [each.kind for each in findings if each.is_workaround] == ["loop"]

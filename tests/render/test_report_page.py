@@ -50,7 +50,7 @@ def test_an_audit_has_the_same_page(page, tmp_path):
     rows = [("<s>", "the dog"), ("<s>", "a cat"), ("<s>", "<b>")]
     beamviz.audit(tiny.table, rows, num_beams=1, **ON_TABLE).to_html(tmp_path / "audit.html")
     page.goto((tmp_path / "audit.html").as_uri())
-    expect(page.locator(".bv-causes b")).to_have_text(["num_beams loses 1 of 3 rows."])
+    expect(page.locator(".bv-causes b")).to_have_text(["1 of 3 rows: the search loses a reference that scores better."])
     expect(page.locator("#rows tbody td:nth-child(2)")).to_have_text(["found", "search_error", "unreachable"])
     expect(page.locator("#row-title")).to_have_text("Row 1: search_error")
     expect(page.locator(".bv-tree .main-svg").first).to_be_visible()

@@ -154,7 +154,8 @@ async def _explain(diagnosis: Diagnosis, case: Case, symptoms: Set[Symptom], las
     if thresholds and case.fails and await experiment.allows_thresholds(outcome):
         for suspect in thresholds:
             diagnosis.conclude(Conclusion(suspect, True))
-    if outcome.leaves_unexplained and not diagnosis.causes and last_stage is Stage.WORKAROUND:
+    is_explained = any(cause.explained & symptoms for cause in diagnosis.causes)
+    if outcome.leaves_unexplained and not is_explained and last_stage is Stage.WORKAROUND:
         outcome = await minimize(experiment, [of_stage(Stage.BROAD), *([each] for each in of_stage(Stage.WORKAROUND))])
         if not outcome.fixes and Symptom.CUT_OFF not in symptoms and await experiment.is_unrepeatable():
             outcome = replace(outcome, is_unrepeatable=True)

@@ -26,7 +26,7 @@ class Proof(Enum):
 
 
 class Stage(IntEnum):
-    """When a suspect is tried. Once a cause is found, the stages after LIMIT are skipped."""
+    """When a suspect is tried. Once the symptoms have a cause, the stages after LIMIT are skipped."""
 
     SET_UP = auto()  # the prompt, the tokenizer or the model looks wrong
     SETTING = auto()  # one setting, processor or criterion

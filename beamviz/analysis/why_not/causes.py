@@ -43,6 +43,8 @@ async def with_reruns(branch: Branch, evidence: Evidence) -> Evidence:
     changes = [Change(name, keywords) for name, keywords in switches(branch).items()]
     changes.sort(key=lambda change: answer.shares.get(change.name, 0))  # those that took most from its score first
     outcome = await minimize(Experiment([Call(branch)], Goal(faults), _MOST_RERUNS), [changes], every=True)
+    if outcome.is_unrepeatable:
+        return replace(evidence, is_unrepeatable=True).with_answer(verdict="undecided")
     if not outcome.fixes:
         alone = [trial for trial in outcome.trials if len(trial.changes) == 1]
         cleared = tuple(trial.names[0] for trial in alone if trial.faults)

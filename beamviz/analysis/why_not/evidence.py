@@ -129,6 +129,8 @@ class Evidence:
     cleared, not_rerun
         For a ``model_error``: the settings whose removal changed nothing, and those without which no rerun was
         possible.
+    is_unrepeatable
+        Whether an unchanged rerun gave another verdict, so that neither the model nor a setting can be blamed.
     fix_search
         What the search for a fix found, if one was asked for and could be made.
     cannot_fix
@@ -160,6 +162,7 @@ class Evidence:
     was_first_choice: bool = False
     cleared: tuple[str, ...] = ()
     not_rerun: tuple[str, ...] = ()
+    is_unrepeatable: bool = False
     fix_search: FixSearch | None = None
     cannot_fix: bool = False
     max_width: int | None = None

@@ -12,6 +12,7 @@ ALL_VERDICTS = (*VERDICTS, "error")
 _ALWAYS_SHOWN = ("found", "search_error", "model_error")
 
 _PROBLEMS = {
+    "model": "the model scores its own output above the reference",
     "num_beams": "the search loses a reference that scores better",
     "max_new_tokens": "the reference is longer than the limit",
     "do_sample": "the reference is not drawn",
@@ -133,7 +134,7 @@ def audit_advice(width: int, totals: dict[str, Any], match: str | None) -> str:
 
 def audit_cause(cause: str, group: dict[str, Any], match: str | None, rows: Sequence[int], total: int) -> ReportCause:
     """Word one of the summary's causes for the page of a report. It has these `rows`, out of a `total`."""
-    headline = f"{'The model' if cause == 'model' else cause} loses {len(rows)} of {count(total, 'row')}."
+    headline = f"{len(rows)} of {count(total, 'row')}: {_problem(cause)}."
     details = (_cause_advice(cause, group, match), f"It affects {listed_rows(rows)}.")
     return ReportCause(cause, None, tuple(rows), headline, details)
 
@@ -143,11 +144,11 @@ def _cause_advice(cause: str, group: dict[str, Any], match: str | None) -> str:
     rows, goal = count(group["rows"], "row"), "a match" if match else "the reference"
     found, tried = group["found"], group["tried"]
     if cause == "model":
-        return f"In {rows} the model scores its own output above the reference, and no one setting is the cause."
+        return f"In {rows} {_problem(cause)}, and no one setting is the cause."
     if group["reruns"] and not tried:
         gain = f" With that put right, a rerun gave {goal} in {found} of them." if found else ""
         return f"In {rows} the set-up is broken ({cause}), and their explanations say what to change.{gain}"
-    problem = f"In {rows} {_PROBLEMS.get(cause, f'{cause} is in the way')}"
+    problem = f"In {rows} {_problem(cause)}"
     if not tried:
         return f"{problem}. The table's explanations say more, as for {listed_rows(group['first_rows'])}."
     better = "an output that goes on where it was cut off" if cause == "max_new_tokens" else "a better-scoring output"
@@ -157,3 +158,8 @@ def _cause_advice(cause: str, group: dict[str, Any], match: str | None) -> str:
     if cause == "max_new_tokens":
         return f"{problem}: pass {tried} to have them judged; in a rerun it returned none of them."
     return f"{problem}, but a rerun with {tried} gained nothing there."
+
+
+def _problem(cause: str) -> str:
+    """Say what the verdicts of a cause's rows showed. Only a rerun can show that its remedy works."""
+    return _PROBLEMS.get(cause, f"{cause} is in the way")

@@ -146,7 +146,7 @@ def _judgement(difference: ServedDifference, numbers: Disagreement) -> str:
         return f"The prompts could not be shown to be the same, and {_numbers(numbers)}."
     if difference.is_cause:
         return (
-            f"With the same prompt and settings, {_numbers(numbers)}. That is rounding, as by another dtype or by "
+            f"With the same prompt, {_numbers(numbers)}. That is rounding, as by another dtype or by "
             "8-bit weights, and it decides a near tie the other way."
         )
     return f"The numbers agree as far as rounding allows: {_numbers(numbers)}."

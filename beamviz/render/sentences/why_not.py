@@ -125,6 +125,8 @@ def _place(place: Place) -> str:
 
 def _undecided(record: Record, evidence: Evidence) -> str:
     answer, text = evidence.answer, quote(evidence.answer.text)
+    if evidence.is_unrepeatable:
+        return f"Nothing can be blamed for losing {text}, since an unchanged rerun comes out otherwise."
     assert answer.log_prob is not None
     chance = f"{'at most ' if evidence.bounds else ''}{probability(answer.log_prob)}"
     if record.settings.do_sample:

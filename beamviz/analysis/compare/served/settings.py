@@ -50,8 +50,10 @@ async def _try_settings(calls: ServedComparison, names: list[str]) -> None:
     if trial.problem is not None:
         calls.differences += [ServedDifference("setting", False, change.name, *both) for change, both in values.items()]
         return
-    if trial.meets_goal and not calls.is_sampled and (fixes := (await minimize(experiment, [list(values)])).fixes):
-        trial, causes = fixes[0], fixes[0].changes
+    if trial.meets_goal and not calls.is_sampled:
+        outcome = await minimize(experiment, [list(values)])
+        if outcome.fixes or outcome.is_unrepeatable:
+            trial, causes = next(iter(outcome.fixes), trial), outcome.causes
     calls.local, calls.served = trial.reruns
     for change in causes:
         rerun_side = calls.served if sides[1].own([change]) else calls.local

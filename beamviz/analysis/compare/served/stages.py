@@ -4,8 +4,8 @@ from beamviz.analysis.compare.served.calls import ServedComparison, ServedDiffer
 from beamviz.analysis.compare.served.disagreement import Disagreement
 from beamviz.analysis.compare.served.prompts import make_prompts_equal
 from beamviz.analysis.compare.served.settings import make_settings_equal
-from beamviz.experiments.calls import output_of
-from beamviz.search import Branch, Overrides, RerunFailed, rerun
+from beamviz.experiments.calls import Call, output_of
+from beamviz.search import Branch, RerunFailed
 
 
 async def compare_served(local: Branch, served: Branch) -> ServedComparison:
@@ -28,11 +28,10 @@ async def compare_served(local: Branch, served: Branch) -> ServedComparison:
 
 async def _repeat_unchanged(calls: ServedComparison) -> None:
     """If the server writes another text with nothing changed, go on from that text, so that no change is blamed."""
-    record = calls.served.record
-    if record.settings.do_sample:
+    if calls.served.record.settings.do_sample:
         return
     try:
-        again = await rerun(calls.served, Overrides(prompt=record.prompt))  # a fork would follow the captured reply
+        again = await Call(calls.served).rerun([])
     except RerunFailed:
         return
     if output_of(again) != output_of(calls.served):
