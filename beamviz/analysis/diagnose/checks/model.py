@@ -137,8 +137,8 @@ def training_mode(case: Case) -> Iterator[Suspect]:
             "The model was in training mode, so dropout changed its scores at random.",
             "Call model.eval() before you generate.",
             variant=EVAL_MODE,
-            # Under dropout no rerun can be compared with a sample, and none is needed to know that it acts.
-            proof=Proof.MEASURED if case.settings.do_sample else Proof.CHANGES_OUTPUT,
+            # No rerun is needed to know that dropout acts. Only a greedy call that is still under it has a control.
+            proof=Proof.CHANGES_OUTPUT if inspector.is_training and not case.settings.do_sample else Proof.MEASURED,
             explains=ANY_SYMPTOM,
         )
 
