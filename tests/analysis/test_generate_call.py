@@ -28,7 +28,7 @@ def test_none_switches_an_inherited_setting_off(name):
     expected = tiny.generated(model, [4, 5], num_beams=3, **{name: None})
     search = Search(model, [4, 5], num_beams=3, **{name: None}).run()
     tiny.assert_same(search.results, expected)
-    inherited = Search(model, [4, 5], num_beams=3)
+    inherited = Search(model, [4, 5], num_beams=3, seed=0)
     tiny.assert_same(inherited.fork(**{name: None}).run().results, expected)
     assert tiny.pairs(inherited.run()) != tiny.pairs(search)
 

@@ -137,8 +137,7 @@ def training_mode(case: Case) -> Iterator[Suspect]:
             "The model was in training mode, so dropout changed its scores at random.",
             "Call model.eval() before you generate.",
             variant=EVAL_MODE,
-            # No rerun is needed to know that dropout acts. Only a greedy call that is still under it has a control.
-            proof=Proof.CHANGES_OUTPUT if inspector.is_training and not case.settings.do_sample else Proof.MEASURED,
+            proof=Proof.MEASURED,  # under dropout a call has no control, and none is needed to know that it acts
             explains=ANY_SYMPTOM,
         )
 
