@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -19,6 +20,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.suffix == ".ipynb":
             item.add_marker("hub")
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking the modules of torch and transformers again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from beamviz import Search
 from beamviz.backends.hf import files
 from beamviz.backends.hf.fingerprint import ModelFingerprint
 from tests.support import damage, stand_in, tiny
+from tests.support.seeds import seeds
 from tests.support.stand_in import TOKENIZER, client_of, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -108,7 +109,7 @@ def test_a_config_entry_is_named_with_both_values_and_the_model_is_left_alone(lo
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", seeds(2, 4))
 def test_a_damaged_tensor_is_named_and_harmless_edits_are_not(load, kind, seed):
     rng, right = random.Random(seed), text_of(load(kind))
     model = load(kind)

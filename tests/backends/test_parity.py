@@ -7,6 +7,7 @@ import transformers as tf
 from beamviz import Search
 from beamviz.backends.hf import compat
 from tests.support import tiny
+from tests.support.seeds import seeds
 
 PATHS = [(kind, False) for kind in tiny.MAIN]
 PATHS += [(kind, None) for kind in tiny.CONFIGS if kind not in (*tiny.REFERENCE_ONLY, *compat.FIXED_ATTENTION)]
@@ -22,10 +23,11 @@ def test_a_cache_that_generate_does_not_reorder_is_refused_by_name():
 
 
 @pytest.mark.parametrize(("kind", "fast"), PATHS)
-def test_random_settings(kind, fast):
+@pytest.mark.parametrize("half", seeds(1, 2))
+def test_random_settings(kind, fast, half):
     model = tiny.model(kind)
     first = 100 * list(tiny.CONFIGS).index(kind)
-    for seed in range(first, first + (40 if kind in tiny.MAIN else 8)):
+    for seed in range(first + half, first + (40 if kind in tiny.MAIN else 8), 2):
         prompt, settings = tiny.random_case(seed)
         search = Search(model, prompt, fast=fast, **settings).run()
         assert search.execution.path == ("reference" if fast is False else "shared_prefix"), search.execution

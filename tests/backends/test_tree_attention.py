@@ -206,7 +206,8 @@ class Transfers(TorchFunctionMode):
 
 
 def _callers():
-    return [Path(frame.f_code.co_filename).as_posix() for frame, _ in traceback.walk_stack(sys._getframe())]
+    files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())}
+    return [file.replace("\\", "/") for file in files]
 
 
 def transfers(search):

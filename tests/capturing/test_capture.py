@@ -12,6 +12,7 @@ from beamviz import Search, capture
 from tests.support import tiny
 from tests.support.models import adapted, llava, qwen, tiny_vision
 from tests.support.processors import NoRepeats, Resource
+from tests.support.seeds import seeds
 
 pytestmark = pytest.mark.filterwarnings("ignore::beamviz.api.NoticeWarning")
 IDS = torch.tensor([[4, 5, 6], [7, 8, 9], [10, 11, 3]])
@@ -62,7 +63,7 @@ def random_call(seed):
     return model, {"input_ids": ids, "attention_mask": (ids != 0).long()} | settings
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", seeds(50, 80))
 def test_random_calls(seed):
     model, call = random_call(seed)
     torch.manual_seed(seed)
@@ -107,7 +108,7 @@ def noisy_in_a_batch(model, strength):
     return model
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(14, 30))
 def test_a_row_that_differs_when_run_alone_still_returns_the_calls_text(seed, tmp_path):
     rng = random.Random(seed)
     model, width = noisy_in_a_batch(tiny.build("gpt2"), rng.choice([0.3, 1, 3])), rng.choice([1, 2, 4])

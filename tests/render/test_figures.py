@@ -23,6 +23,7 @@ from beamviz.render.prose import prose
 from beamviz.render.scene import Rival, View, text_px
 from beamviz.widget.view_model import ViewModel
 from tests.support import tiny
+from tests.support.seeds import seeds
 from tests.support.tiny import on_table
 
 WORDS = ["</s>", "a", "internationally", "語", "to", "Mmmm", "i", "the", "and so forth", "x", "yes", "no"]
@@ -90,7 +91,7 @@ def assert_tidy(scene):
     assert not any(touch(piece, label) for _, piece in pieces for label in labels)
 
 
-@pytest.mark.parametrize("seed", range(72))
+@pytest.mark.parametrize("seed", seeds(40, 72))
 def test_a_random_tree_is_tidy_with_its_winner_on_one_row_and_every_result_in_reach(seed):
     search, view = random_search(seed)
     assert_tidy(layout(search.record, view))
