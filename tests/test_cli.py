@@ -104,6 +104,22 @@ def test_audit_with_a_grid(command):
     assert [each["setting"] for each in swept["sweep"]["settings"]] == ["early_stopping=True", "early_stopping='never'"]
 
 
+def test_a_file_of_choices_is_read_as_people_save_it(command):
+    stand_in.model().save_pretrained("chat")
+    stand_in.TOKENIZER.save_pretrained("chat")
+    Path("rows.csv").write_text("source,reference\nSay,café\n", "utf-8")
+    arguments = ("audit", "chat", "rows.csv", "--choices", "items.txt", "-b", "2", "-s", "num_return_sequences=2")
+    summaries = []
+    for text in ("café\ntea", "\ufeffcafé \r\n\r\ntea\t\r\n"):
+        Path("items.txt").write_bytes(text.encode())
+        summaries.append(json.loads(command(*arguments, "--json")[1]))
+    assert summaries[0] == summaries[1]
+    assert summaries[0]["ranking"]["widths"]["2"]["hit"] == 1
+    Path("items.txt").write_text("café", "cp1252")
+    code, _, error = command(*arguments)
+    assert (code, "items.txt is not in UTF-8" in error) == (2, True)
+
+
 def test_exit_code_1_for_no_result_or_a_failed_row(command):
     assert command("run", "model", "4", "--set", f"suppress_tokens={list(range(tiny.VOCAB))}")[0] == 1
     Path("rows.csv").write_text("source,reference\n4,5\nwords,5\n")

@@ -48,7 +48,9 @@ def audit(
     settings = read_settings(pairs, num_beams=num_beams, max_new_tokens=max_new_tokens)
     if choices is not None:
         try:
-            settings["choices"] = [line for line in choices.read_text("utf-8-sig").splitlines() if line.strip()]
+            settings["choices"] = [
+                line.rstrip() for line in choices.read_text("utf-8-sig").splitlines() if line.strip()
+            ]
         except UnicodeDecodeError as error:
             raise ValueError(f"{choices} is not in UTF-8. Save it in that encoding.") from error
     from beamviz import auditing
