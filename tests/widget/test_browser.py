@@ -187,6 +187,14 @@ def test_editing_errors_and_downloads(lab, page, tmp_path):
     assert (tmp_path / "page").read_bytes().startswith(b"<!doctype html>")
     assert (tmp_path / "picture").read_bytes().startswith(b"\x89PNG")
 
+    tab(page, "Ask")
+    want(page, "a cat")
+    press(page, "Clear")
+    press(page, "Share")
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Save SVG").click()
+    assert "“a cat" in download.value.path().read_text("utf-8")  # Clear hides an answer, and does not drop it
+
 
 def test_two_widgets_markup_theme_and_width(lab, page):
     lab.open(
