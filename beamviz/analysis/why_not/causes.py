@@ -15,6 +15,7 @@ from beamviz.analysis.why_not.verdicts import judge, score_with_beams, verdict_b
 from beamviz.answers.explanation import Explanation
 from beamviz.experiments import Call, Change, Experiment, Goal, minimize
 from beamviz.processors.choices import choices_of
+from beamviz.processors.grammars import is_grammar
 from beamviz.search import Branch, Overrides, RerunFailed, gather, rerun, score
 
 _MOST_RERUNS = 16
@@ -80,8 +81,9 @@ async def _as_whole_texts(branch: Branch, evidence: Evidence) -> Evidence:
         tokens, text_score = completion.tokens, completion.score
         trace = recorded_trace(record, tokens)
         evidence = replace(evidence, continuation=completion.text, continuation_trace=trace, rival_is_winner=True)
-    is_constrained = choices_of(record.settings) or record.settings.value("prefix_allowed_tokens_fn")
-    if record.settings.is_greedy and is_constrained and best_score is not None:
+    constraint = choices_of(record.settings) or record.settings.value("prefix_allowed_tokens_fn")
+    # A grammar forces a format, whose tokens say nothing of what the model prefers.
+    if record.settings.is_greedy and constraint and not is_grammar(constraint) and best_score is not None:
         scores = await gather(score_with_beams(branch, text) for text in (tokens, record.winner))
         text_score, best_score = (text_score, best_score) if None in scores else scores
     assert text_score is not None
