@@ -422,3 +422,23 @@ def test_a_random_head_fails_the_report_although_its_text_has_no_symptom():
     model.lm_head.weight = torch.nn.Parameter(head)
     runs = captured(model, tokenizer("The cat sat on the", return_tensors="pt"), tokenizer, max_new_tokens=6)
     assert runs.report(progress=False).causes == {"weights": [0]}
+
+
+def test_a_run_in_training_mode_is_told_from_a_good_one():
+    model = tiny.build("gpt2")
+    model.transformer.drop.p = 0.7
+    good = captured(model)[0]
+    torch.manual_seed(0)
+    bad = captured(model.train())[0]
+    assert causes(beamviz.compare(good, bad).causes) == ["training"]
+    model.eval()
+    findings = beamviz.compare(good, bad).causes
+    assert (list(findings), "differed in training" in findings.summary) == ([], True)
+
+
+def test_attribute_refuses_a_prompt_that_ends_in_padding(load):
+    inputs = {"input_ids": torch.tensor([[4, 5, 0], [0, 4, 5]]), "attention_mask": torch.tensor([[1, 1, 0], [0, 1, 1]])}
+    right, left = captured(load("gpt2"), inputs)
+    with pytest.raises(ValueError, match="ends in padding"):
+        right.attribute("6")
+    assert len(left.attribute("6", progress=False)) == 2

@@ -32,6 +32,11 @@ def attribute(branch: Branch, text: Any, instead_of: Any, spans: Sequence[str] |
         raise ValueError(
             "attribute leaves out words, so it needs a prompt of text alone: no audio, image or embeddings."
         )
+    if not branch.record.prompt.encoder_decoder and not all(branch.record.attention_mask[-1:]):
+        raise ValueError(
+            "The prompt ends in padding, so the model went on from that and not from its words. "
+            'Set tokenizer.padding_side = "left", and ask again.'
+        )
     branch.run_to_end()
     texts = [run(read_wanted(branch, each, whole=False)) for each in (text, instead_of) if each is not None]
     words, rebuild = split_prompt(branch, finely=spans is not None)

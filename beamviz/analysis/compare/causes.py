@@ -12,6 +12,7 @@ from beamviz.analysis.references import model_changes, prompt_changes
 from beamviz.answers.base import plain
 from beamviz.answers.difference import CAUSE, CHANGES_TEXT, NO_EFFECT, NOT_TRIED, Difference, with_effects
 from beamviz.backends.idle_settings import IDLE, without_effect
+from beamviz.backends.inspector import EVAL_MODE
 from beamviz.experiments import Call, Change, Experiment, Goal, Trial, minimize
 from beamviz.experiments.calls import output_of, writes_otherwise
 from beamviz.record.record import Record
@@ -91,6 +92,8 @@ async def find_causes(good: Branch, bad: Branch) -> RunCauses:
     is_reversed = not can_run(bad) and can_run(good)
     subject, target = (good, bad) if is_reversed else (bad, good)
     in_model = model_differences(subject, target, reads_weights=True)
+    if _was_in_training(subject) and not _was_in_training(target):
+        in_model.append(replace(EVAL_MODE, value=True, source=GOOD_RUN))
     in_call = [*_prompt_change(subject.record, target.record), *_setting_changes(subject.record, target.record)]
     differences = [*in_model, *(part.difference for change in in_call for part in change.parts if part.difference)]
     found = RunCauses(dict.fromkeys(map(_swapped, differences) if is_reversed else differences, NOT_TRIED))
@@ -133,6 +136,11 @@ async def find_causes(good: Branch, bad: Branch) -> RunCauses:
     for change in found.fix.changes if found.fix else ():
         found.effects |= dict.fromkeys(found.undone_by(change), CAUSE)
     return found
+
+
+def _was_in_training(branch: Branch) -> bool:
+    captured = branch.record.prompt.captured
+    return captured is not None and captured.training
 
 
 def _places_left(rerun: Branch, target: Branch) -> set[int]:

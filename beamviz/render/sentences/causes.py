@@ -59,6 +59,7 @@ def causes_summary(found: RunCauses) -> str:
         )
     if found.is_unrepeatable:
         sentences.append("Run again unchanged, the two no longer differ, so nothing can be blamed.")
+        sentences.append(f"The calls differed in {listed(differences)}." if differences else "")
     elif found.call is None:
         sentences.append("No cause was looked for, since neither run can be repeated with its model and compared.")
     elif found.fix is None:
