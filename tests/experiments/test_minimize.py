@@ -305,15 +305,7 @@ def test_advice_lowers_num_return_sequences_where_generate_would_refuse_it(setti
 @pytest.mark.parametrize(("least", "is_cause"), [(20, True), (4, False)])
 def test_a_least_length_that_only_makes_the_model_repeat_itself_is_a_cause(least, is_cause):
     table = torch.zeros(6, 6)
-    table[0, 2], table[2, 3], table[3, 1], table[3, 4], table[4, 5], table[5, 1], table[5, 2] = (
-        1,
-        1,
-        0.99,
-        0.01,
-        1,
-        0.6,
-        0.4,
-    )
+    table[[0, 2, 3, 3, 4, 5, 5], [2, 3, 1, 4, 5, 1, 2]] = torch.tensor([1, 1, 0.99, 0.01, 1, 0.6, 0.4])
     settings = {"num_beams": 1, "eos_token_id": 1, "max_new_tokens": 40, "min_new_tokens": least}
     findings = Search(lambda ids: table.log()[ids[:, -1]], [0], **settings).diagnose()
     assert causes(findings) == ({"min_new_tokens"} if is_cause else set())
@@ -354,3 +346,19 @@ def test_a_cause_that_explains_no_symptom_does_not_end_the_search():
     findings = Search(lambda ids: table[ids[:, -1]], "a", list("ab."), **settings).diagnose()
     assert causes(findings) == {"temperature"}
     assert [each.kind for each in findings if each.is_workaround] == ["loop"]
+
+
+def test_a_few_repeats_after_a_forbidden_end_are_enough():
+    table = torch.tensor([[0, 0, 1], [1, 0, 0], [0, 0.99, 0.01]]).log()
+    search = Search(
+        lambda ids: table[ids[:, -1]], [0], num_beams=1, eos_token_id=1, max_new_tokens=20, min_new_tokens=8
+    )
+    assert causes(search.diagnose()) == {"min_new_tokens"}
+
+
+def test_a_report_names_the_notes_of_a_row_that_passed():
+    runs = captured([3], suppress_tokens=[4], max_new_tokens=2)
+    report = runs.report(progress=False)
+    assert report.ok
+    assert "which passed (rule_pressure)" in str(report)
+    assert "which passed" not in str(runs.report(ignore="rule_pressure", progress=False))

@@ -71,6 +71,13 @@ class Row:
             untried += [(suspect, self.no_reruns or "") for suspect in mistakes]
         return [pair for pair in untried if not _is_ignored(Conclusion(pair[0]), self.ignored)]
 
+    @property
+    def notes(self) -> list[str]:
+        """The kinds of what was noticed and not shown to be a cause. A cut-off text needs no mention."""
+        conclusions = () if self.diagnosis is None else self.diagnosis.conclusions
+        kinds = {each.suspect.kind for each in conclusions if not each.is_cause and not _is_ignored(each, self.ignored)}
+        return sorted(kinds - {"cut_off"})
+
     def status(self, has_cause: bool) -> str:
         """Give the row's outcome. `has_cause` says whether the report counts a cause in it."""
         if has_cause or self.problems:

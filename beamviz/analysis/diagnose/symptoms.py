@@ -12,6 +12,7 @@ from beamviz.analysis.diagnose.kinds import Symptom
 _SHORTEST_LOOP = 12  # tokens, in all rounds together
 _LONG_ROUND = 16  # tokens; a round this long need come only twice
 _ROUNDS_IF_ENDED = 10  # a text that ended by itself may have had a refrain, or have been asked to repeat
+_SHORTEST_ADDITION = 6  # tokens that a text goes on for, after the model wanted to end it
 _NGRAM, _REPEATED_SHARE, _SHORTEST_NEAR_LOOP = 8, 0.75, 64
 
 # Gibberish is measured in the model's own mean surprise, in nats per token. Plain samples of small models stay under
@@ -97,9 +98,11 @@ def repeated_share(tokens: Sequence[int]) -> float:
 
 
 def adds_nothing(tokens: Sequence[int], length: int) -> bool:
-    """Whether a text goes on for long after its first `length` tokens, nearly all in tokens that it has used before."""
+    """Whether a text goes on after its first `length` tokens, nearly all in tokens that it has used before."""
     rest = range(length, len(tokens))
-    return len(rest) >= _SHORTEST_LOOP and fmean(tokens[index] in tokens[:index] for index in rest) >= _REPEATED_SHARE
+    return (
+        len(rest) >= _SHORTEST_ADDITION and fmean(tokens[index] in tokens[:index] for index in rest) >= _REPEATED_SHARE
+    )
 
 
 def is_gibberish(output: Output, *, is_constrained: bool) -> bool:

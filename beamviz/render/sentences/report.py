@@ -70,7 +70,7 @@ def why_not_checked(row: Row) -> str | None:
 
 
 def open_questions(rows: Sequence[Row], with_cause: Set[int]) -> list[str]:
-    """Say which rows failed without a cause, and which were not checked. `with_cause` has the numbers of the others."""
+    """Say which rows failed without a cause, were not checked, or passed with a note. `with_cause` have a cause."""
     templates: dict[tuple[str, str], list[int]] = {}  # the rows of each note, by the words before and after them
     hints: dict[str, str] = {}  # one of each kind
     for row in rows:
@@ -84,6 +84,9 @@ def open_questions(rows: Sequence[Row], with_cause: Set[int]) -> list[str]:
             templates.setdefault((opening, f". {reason}"), []).append(row.number)
         elif row.no_reruns is not None:
             templates.setdefault(("No rerun was made for", f". {row.no_reruns}"), []).append(row.number)
+        elif row.status(row.number in with_cause) == "passed" and row.notes:
+            ending = f", which passed ({', '.join(row.notes)})."
+            templates.setdefault(("diagnose() has a note on", ending), []).append(row.number)
     notes = [f"{opening} {listed_rows(numbers)}{ending}" for (opening, ending), numbers in templates.items()]
     return notes + list(hints.values())[:_MOST_HINTS]
 
