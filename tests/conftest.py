@@ -28,6 +28,10 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # an extension reports a leak at exit if its objects are still frozen
+
+
 @pytest.fixture(scope="session")
 def pretrained():
     """Gives (model, tokenizer) by hub name, loaded by transformers alone and only once."""

@@ -189,6 +189,7 @@ def test_editing_errors_and_downloads(lab, page, tmp_path):
 
     tab(page, "Ask")
     want(page, "a cat")
+    press(page, "Why not?")
     press(page, "Clear")
     press(page, "Share")
     with page.expect_download() as download:
