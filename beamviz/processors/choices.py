@@ -81,8 +81,9 @@ class Choices(LogitsProcessor):
             masked = self.tree.mask(ids[:, start:], scores, self._eos)
             # Where other rules leave a row no token, `generate` would write token 0. It goes on as filler instead.
             is_dead_end = masked.amax(1).isneginf()
-            filler = torch.full_like(scores[is_dead_end], RULED_OUT)
-            masked[is_dead_end] = self.tree.mask(ids[is_dead_end, start:], filler, self._eos)
+            if is_dead_end.any():
+                filler = torch.full_like(scores[is_dead_end], RULED_OUT)
+                masked[is_dead_end] = self.tree.mask(ids[is_dead_end, start:], filler, self._eos)
             return masked
 
         return apply
