@@ -10,7 +10,7 @@
 4. **A measurement does not end the search.** What is always a mistake is corrected first, and the search goes on from
    there until every symptom is explained. Such a finding is a cause without meeting the goal in only three ways:
 
-   - A check saw it for certain, as an adapter of zeros.
+   - Its check declares it certain (`Proof.MEASURED`), as for an adapter of zeros. No rerun tests that.
    - A rerun without it writes another text than an unchanged rerun does (`Experiment.try_without_mistakes`). Between
      two calls that are meant to be equal, every difference is such a mistake.
    - A loss, a norm or a distance looks wrong, the output fails and does so again, and no experiment explains that

@@ -105,7 +105,7 @@ async def find_causes(good: Branch, bad: Branch) -> RunCauses:
         return found
 
     async def faults(reruns: Sequence[Branch], changes: Sequence[Change]) -> set[int]:
-        return await _other_chances(reruns[0], target.record) if is_sampled else _places_left(reruns[0], target)
+        return await _other_chances(reruns[0], target.record) if is_sampled else _unmatched_positions(reruns[0], target)
 
     found.call = Call(subject)
     before = await faults([subject], ())
@@ -143,8 +143,8 @@ def _was_in_training(branch: Branch) -> bool:
     return captured is not None and captured.training
 
 
-def _places_left(rerun: Branch, target: Branch) -> set[int]:
-    """Give the places in the target's text from the first at which a rerun leaves it."""
+def _unmatched_positions(rerun: Branch, target: Branch) -> set[int]:
+    """Give every position in the target's text from the first character that a rerun writes differently."""
     text, wanted = output_of(rerun), output_of(target)
     return set() if text == wanted else set(range(shared_length(text, wanted), len(wanted) + 1))
 

@@ -73,7 +73,7 @@ class Row:
 
     @property
     def notes(self) -> list[str]:
-        """The kinds of what was noticed and not shown to be a cause. A cut-off text needs no mention."""
+        """The kinds of the row's findings that are neither causes nor ignored, apart from ``cut_off``."""
         conclusions = () if self.diagnosis is None else self.diagnosis.conclusions
         kinds = {each.suspect.kind for each in conclusions if not each.is_cause and not _is_ignored(each, self.ignored)}
         return sorted(kinds - {"cut_off"})

@@ -85,7 +85,8 @@ async def _as_whole_texts(branch: Branch, evidence: Evidence) -> Evidence:
     # A grammar forces a format, whose tokens say nothing of what the model prefers.
     if record.settings.is_greedy and constraint and not is_grammar(constraint) and best_score is not None:
         scores = await gather(score_with_beams(branch, text) for text in (tokens, record.winner))
-        text_score, best_score = (text_score, best_score) if None in scores else scores
+        if None not in scores:
+            text_score, best_score = scores
     assert text_score is not None
     verdict = verdict_by_score(text_score, best_score)
     return evidence.with_answer(verdict=verdict, score=text_score, best_score=best_score)

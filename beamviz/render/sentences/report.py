@@ -70,7 +70,10 @@ def why_not_checked(row: Row) -> str | None:
 
 
 def open_questions(rows: Sequence[Row], with_cause: Set[int]) -> list[str]:
-    """Say which rows failed without a cause, were not checked, or passed with a note. `with_cause` have a cause."""
+    """Say which rows failed without a cause, were not checked, or passed with a note.
+
+    `with_cause` holds the numbers of the rows that have a cause.
+    """
     templates: dict[tuple[str, str], list[int]] = {}  # the rows of each note, by the words before and after them
     hints: dict[str, str] = {}  # one of each kind
     for row in rows:
