@@ -199,7 +199,7 @@ def _closed_answer(case: Case, ending: str) -> Suspect:
     return Suspect(
         "no_generation_prompt",
         "The prompt ends with an assistant's turn that is already closed, so the model has nothing to answer.",
-        "To have the model go on with that turn, pass continue_final_message=True to apply_chat_template.",
+        "To have the model go on with the last turn, pass continue_final_message=True to apply_chat_template.",
         edit=Edit(_ending_positions(case, ending)) if case.has_text_prompt else None,
         setting="continue_final_message",
         positions=_ending_positions(case, ending),

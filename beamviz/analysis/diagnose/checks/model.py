@@ -167,7 +167,7 @@ def other_copies(case: Case) -> Iterator[Suspect]:
         yield Suspect(
             "rounding",
             evidence,
-            "Run it alone" + ("." if dtype == "float32" else ", or load the model with dtype=torch.float32."),
+            "Run the row alone" + ("." if dtype == "float32" else ", or load the model with dtype=torch.float32."),
             prompt=record.prompt,
             step=record.departs_at,
             subject=f"Rounding in a batch of {call.batch}, in {dtype},",
@@ -199,7 +199,7 @@ def _guessing_words(case: Case, reading: _Reading, what: str) -> str:
 def _untrained(case: Case, reading: _Reading, what: str) -> Suspect:
     evidence = _guessing_words(case, reading, what)
     advice = (
-        "Its weights are untrained, or were not loaded. Load the model with from_pretrained and its own class, not "
+        "The weights are untrained, or were not loaded. Load the model with from_pretrained and its own class, not "
         "with from_config, and check the missing keys that it or load_state_dict reports."
     )
     description = case.branch and case.branch.description

@@ -48,7 +48,7 @@ def special_tokens(case: Case) -> Iterator[Suspect]:
     positions = _text_positions(case)
     if ids[:2] == [_bos(case)] * 2:
         evidence = f"The prompt starts with {quote(case.vocabulary.name(ids[0]))} twice."
-        advice = "Pass add_special_tokens=False when you tokenize a text that already has it."
+        advice = "Pass add_special_tokens=False when you tokenize a text that already has its BOS token."
         yield _mistake("double_bos", evidence, advice, positions[:2], positions[:1])
 
     special_ids = case.backend.special_ids
@@ -92,7 +92,7 @@ def unknown_tokens(case: Case) -> Iterator[Suspect]:
     # One odd character in a long article does no harm, unless it comes through to the output.
     is_harmful = lost >= _MUCH_UNKNOWN * len(case.prompt_ids) or unknown in case.output_ids
     is_harmful = is_harmful or bool(case.symptoms & {Symptom.EMPTY, Symptom.SPECIAL_TOKENS})
-    advice = "Use a model whose tokenizer covers these characters, or replace them."
+    advice = "Use a model whose tokenizer covers the prompt's characters, or replace those that it lacks."
     proof = Proof.MEASURED if is_harmful else Proof.NONE
     yield Suspect("unknown_tokens", evidence, advice, proof=proof, positions=case.positions_of([unknown]))
 
@@ -131,7 +131,7 @@ def trailing_space(case: Case) -> Iterator[Suspect]:
         evidence += f" The model gives a space on its own {probability(log_prob)} there."
     elif case.output_text[:1].isdigit() and len(case.vocabulary.encode(" 1", start=False)) > 1:
         return  # this tokenizer does write a space on its own before a digit
-    advice = 'Remove that space, as prompt.rstrip(" ") does.'
+    advice = 'Remove the space at the end of the prompt, as prompt.rstrip(" ") does.'
     yield _mistake("trailing_space", evidence, advice, _text_positions(case)[-1:])
 
 

@@ -23,10 +23,10 @@ _MOST_TOKENS = 256
 _ADVICE = {
     "config": "Load the model with the config in its files.",
     "adapter_config": "Load the adapter with the config in its files.",
-    "weights": "Load those weights from the files again, and look for the step that changed them.",
-    "buffer": "Load the model with from_pretrained, which builds that buffer, and look for the step that changed it.",
-    "attribute": "Look for the step that set it.",
-    "hooks": "Remove them, with the handle that register_forward_hook or register_forward_pre_hook returned.",
+    "weights": "Load the changed weights from the files again, and look for the step that changed them.",
+    "buffer": "Load the model with from_pretrained, which builds its buffers, and look for the step that changed one.",
+    "attribute": "Look for the step that set the attribute.",
+    "hooks": "Remove the hooks, with the handle that register_forward_hook or register_forward_pre_hook returned.",
     "adapters": "Switch the adapter on, with enable_adapter_layers() or enable_adapters().",
 }
 
@@ -40,10 +40,10 @@ def own_files(case: Case) -> Iterator[Suspect]:
         kind = kind_of(first)
         suspect = _differing(case, kind, change.parts, _ADVICE[kind], None if kind == "weights" else first.name)
         if kind == "weights" and is_fine_tune:
-            advice = "If they were changed on purpose, as by a fine-tune, check how it was trained or merged."
+            advice = "If the weights were changed on purpose, check how the model was trained or merged."
             suspect = replace(suspect, advice=advice, stage=Stage.BROAD, must_end=True)
         elif kind == "weights" and not change.parts[1:] and _is_tied(case, first):
-            advice = "It is tied to another tensor, and its files hold one of its own. Set tie_word_embeddings=False."
+            advice = "Set tie_word_embeddings=False, since the files hold the tied tensors apart."
             suspect = replace(suspect, advice=advice)
         yield suspect
 
@@ -97,7 +97,7 @@ def own_base(case: Case) -> Iterator[Suspect]:
     name, differences = case.inspector.differences_from_base(case.branch.session.fingerprint) or ("", [])
     name = without_folder(name)
     evidence = f"The adapter was trained on {name}, as its config says, and it is loaded on {case.backend.name}."
-    advice = f"Load it on {name}."
+    advice = f"Load the adapter on {name}."
     if differences is None:
         evidence += f" {Path(name).name} is not on disk, so it was not tried."
         yield Suspect(

@@ -66,7 +66,7 @@ def each_setting(case: Case) -> Iterator[Suspect]:
         for keywords in (changes[name], *milder(case.settings, name)):
             advice = case.advise(keywords)
             if is_grammar_rule:
-                advice = "Ask for this format in the prompt too, or change what the grammar allows there."
+                advice = "Ask for this format in the prompt too, or change what the grammar allows."
             yield Suspect(
                 "rule_pressure" if strong else "setting",
                 _override_words(case, name, strong) if strong else "",
@@ -167,7 +167,7 @@ def stateful_processor(case: Case) -> Iterator[Suspect]:
             settings = {
                 "logits_processor": [per_prefix(snapshot.copy) if code is snapshot.code else code for code in given]
             }
-            advice = "Pass beamviz.per_prefix(make_processor) in its place."
+            advice = f"Pass beamviz.per_prefix(make_processor) in the place of {name}."
         yield Suspect("stateful_processor", evidence, advice, settings, step=step, setting=name, proof=Proof.MEASURED)
 
 
