@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, cast
@@ -42,8 +42,7 @@ def read_expected(expected: Expected) -> Judge:
     if isinstance(expected, str):
         if not expected.strip():
             raise ValueError("expected is empty, and every output would contain it.")
-        wanted = normalize(expected.strip())
-        return Judge(lambda output: wanted in normalize(output))
+        expected = _pattern_of_text(normalize(expected.strip()))
     if isinstance(expected, re.Pattern):
         pattern = _normalized_pattern(expected)
         return Judge(lambda output: pattern.search(normalize(output)))
@@ -54,11 +53,18 @@ def read_expected(expected: Expected) -> Judge:
 
 def read_expected_rows(expected: Expected | Sequence[Expected | None] | None, rows: int) -> list[Judge | None]:
     """Make a function for each of many rows, from one expectation for all of them or from a list with one for each."""
-    is_per_row = isinstance(expected, Iterable) and not isinstance(expected, str)
+    is_per_row = isinstance(expected, Iterable) and not isinstance(expected, str | Mapping | Set)
     per_row: list[Any] = list(cast(Iterable[Any], expected)) if is_per_row else [expected] * rows
     if len(per_row) != rows:
         raise ValueError(f"expected has {len(per_row)} items for {rows} rows. Give one for each row, or None.")
     return [None if each is None else read_expected(each) for each in per_row]
+
+
+def _pattern_of_text(text: str) -> re.Pattern[str]:
+    """Match a text anywhere, but not as a part of another number: "4" is in "4.0" and not in "14", "0.4" or "4.5"."""
+    before = r"(?<!\d)(?<!\d\.)" if text[0].isdigit() else ""
+    after = r"(?!\d|\.\d*[1-9])" if text[-1].isdigit() else ""
+    return re.compile(before + re.escape(text) + after)
 
 
 def _normalized_pattern(pattern: re.Pattern[str]) -> re.Pattern[str]:
