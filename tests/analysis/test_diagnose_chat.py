@@ -86,6 +86,14 @@ def test_no_chat_template(shape, text):
     assert findings[0].fixed.results[0].text == "»Rome."
 
 
+@pytest.mark.parametrize(("text", "is_cause"), [("What is the capital of Italy?", True), ("It was night.", False)])
+def test_a_question_without_its_template_is_a_mistake_even_if_every_rerun_is_cut_off(text, is_cause):
+    def reply(prompt):
+        return " ".join(map(str, range(500) if "assistant" in prompt else range(500, 999)))
+
+    assert ("no_chat_template" in causes(diagnose("qwen2.5", text, reply, max_new_tokens=5))) == is_cause
+
+
 @every_shape
 @pytest.mark.parametrize("text", ["hot -> cold\nup ->", "### Question:\nCapital of Italy?\n### Answer:"])
 def test_a_prompt_with_a_format_of_its_own_is_not_sent_to_the_template(shape, text):

@@ -12,6 +12,7 @@ from beamviz.text.words import quote
 
 #: A question or an order ends like a sentence. A prompt in another model's template ends with one of its marks.
 _REQUEST_END = re.compile(rf"([.?!。？！؟][\"'”’)]*|{MARK.pattern}|\nassistant)\s*$")
+_QUESTION_MARKS = ("?", "？", "؟")
 #: A prompt that ends in a label or an arrow has a format of its own, which the model is meant to fill in.
 _CUE_END = re.compile(r"([:：=]|[-=]>|→)\s*$")
 _OPENS_THINKING = re.compile(r"<(\w*:?think\w*)>|\[(THINK)\]|<\|channel\|>(analysis)", re.IGNORECASE)
@@ -31,6 +32,9 @@ def no_chat_template(case: Case) -> Iterator[Suspect]:
     is_request = bool(_REQUEST_END.search(text)) or (not has_cue and case.output_text.startswith("\n\n"))
     if case.example is not None and not template.was_applied_to(case.example):
         return  # it was tuned on another format
+    # An output without a word only finishes the prompt. A question that is cut off may be so with the template too.
+    has_no_answer = not case.symptoms and not re.search(r"\w", case.output_text)
+    is_open_question = case.symptoms == {Symptom.CUT_OFF} and text.rstrip().endswith(_QUESTION_MARKS)
     yield Suspect(
         "no_chat_template",
         f"{case.backend.name} is a chat model, and the prompt did not go through its chat template.",
@@ -39,8 +43,7 @@ def no_chat_template(case: Case) -> Iterator[Suspect]:
         # Through the template a chat model ends any text, so it shows nothing that it ends a pattern too.
         explains=ANY_SYMPTOM if is_request else _NO_ANSWER,
         is_notable=not has_cue,
-        # An output without a word only finishes the prompt, and answers nothing.
-        proof=Proof.REMOVES_SYMPTOM if case.symptoms or re.search(r"\w", case.output_text) else Proof.CHANGES_OUTPUT,
+        proof=Proof.CHANGES_OUTPUT if has_no_answer or is_open_question else Proof.REMOVES_SYMPTOM,
     )
 
 
