@@ -91,7 +91,7 @@ def fix_advice(parts: Sequence[tuple[Case, Suspect]]) -> str:
     """Join the advice for several causes, each with its case. All their keywords make one list that can be pasted."""
     sentences, changes = [], []
     for case, suspect in parts:
-        if suspect.change is not None and suspect.settings and suspect.advice.startswith(("Pass", "Add")):
+        if suspect.change is not None and suspect.advice.startswith(case.advise(suspect.settings).rstrip(".")):
             changes.append(suspect.change)
             with_keywords = case
         else:
