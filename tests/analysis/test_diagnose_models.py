@@ -262,6 +262,16 @@ def test_no_chat_template_ignored_eos_and_trailing_eos(search_with):
     cause(search_with(DISTILGPT2, LIGHTHOUSE + "<|endoftext|>", **GREEDY), "trailing_eos", expected="saw a man")
 
 
+def test_the_complete_fix_gives_its_higher_limit_to_a_row_that_only_its_template_cuts_off(pretrained):
+    model, tokenizer = pretrained(SMOL)
+    with beamviz.capture(tokenizer) as runs:
+        for prompt in ("What is the capital of Italy?", "What is the capital of Peru?", "The capital of France is"):
+            model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=4)
+    report = runs.report(progress=False)
+    assert report.causes == {"no_chat_template": [0, 1], "cut_off": [0, 1]}
+    assert report.endswith("With it, 3 of 3 rows pass and none gets worse.")
+
+
 def test_missing_special_tokens(pretrained):
     model, tokenizer = pretrained(T5)
     inputs = tokenizer(GERMAN + "Thank you", add_special_tokens=False, return_tensors="pt")

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, zip_longest
 
@@ -134,7 +134,9 @@ async def complete_fix(causes: Sequence[SharedCause], diagnoses: Mapping[int, Di
     for cause in causes:
         await _diagnose_one_row_exactly(cause, diagnoses)
     fixable = [each for each in causes if not each.is_refuted and each.conclusions[each.first_row].rerun is not None]
-    by_change = {_on_all_rows(index, cause, diagnoses): cause for index, cause in enumerate(fixable)}
+    by_change: dict[Change, SharedCause] = {}
+    for cause in sorted(fixable, key=lambda cause: cause.suspect.stage is Stage.LIMIT):
+        by_change[_on_all_rows(cause, diagnoses, by_change)] = cause
     if not by_change:
         return None
     # A plain mistake stays one whatever its fix does to other rows. So does what a rate has shown.
@@ -193,8 +195,12 @@ async def _diagnose_one_row_exactly(cause: SharedCause, diagnoses: Mapping[int, 
     cause.is_refuted = bool(refuted)
 
 
-def _on_all_rows(index: int, cause: SharedCause, diagnoses: Mapping[int, Diagnosis]) -> Change:
-    """Make one change that gives each row its own form of a cause's fix, such as its own corrected prompt."""
+def _on_all_rows(cause: SharedCause, diagnoses: Mapping[int, Diagnosis], earlier: Collection[Change]) -> Change:
+    """Make one change that gives each row its own form of a cause's fix, such as its own corrected prompt.
+
+    A higher limit cannot harm a text. So among the other rows it goes only to those to which an `earlier` change
+    gives a text that is not known yet, and that may need the room.
+    """
     fix, by_call = cause.suspect, {}
     wanted = (_cause_key(diagnoses[cause.first_row].case, fix), _fix_key(fix))
     is_general = fix.prompt is None and fix.edit is None and fix.subject is None and not fix.parts
@@ -202,11 +208,13 @@ def _on_all_rows(index: int, cause: SharedCause, diagnoses: Mapping[int, Diagnos
         case = diagnosis.case
         alike = (each for each in diagnosis.by_suspect if (_cause_key(case, each), _fix_key(each)) == wanted)
         own = cause.conclusions[number].suspect if number in cause.conclusions else None
-        # A higher limit cannot harm a text, so it is not tried on the other rows.
-        suspect = own if fix.stage is Stage.LIMIT else next(alike, own or (fix if is_general else None))
+        if fix.stage is Stage.LIMIT:
+            suspect = own or (fix if diagnosis.fixed is None and _call(diagnosis).own(earlier) else None)
+        else:
+            suspect = next(alike, own or (fix if is_general else None))
         if suspect is not None and suspect.change is not None and _call(diagnosis).can_rerun([suspect.change]):
             by_call[_call(diagnosis)] = suspect.change
-    return Change(f"cause {index}", by_call=by_call)
+    return Change(f"cause {len(earlier)}", by_call=by_call)
 
 
 def _case_after(rerun: Branch, diagnosis: Diagnosis) -> Case:
