@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, zip_longest
 
@@ -136,7 +136,7 @@ async def complete_fix(causes: Sequence[SharedCause], diagnoses: Mapping[int, Di
     fixable = [each for each in causes if not each.is_refuted and each.conclusions[each.first_row].rerun is not None]
     by_change: dict[Change, SharedCause] = {}
     for cause in sorted(fixable, key=lambda cause: cause.suspect.stage is Stage.LIMIT):
-        by_change[_on_all_rows(cause, diagnoses, by_change)] = cause
+        by_change[_on_all_rows(cause, diagnoses, list(by_change))] = cause
     if not by_change:
         return None
     # A plain mistake stays one whatever its fix does to other rows. So does what a rate has shown.
@@ -195,7 +195,7 @@ async def _diagnose_one_row_exactly(cause: SharedCause, diagnoses: Mapping[int, 
     cause.is_refuted = bool(refuted)
 
 
-def _on_all_rows(cause: SharedCause, diagnoses: Mapping[int, Diagnosis], earlier: Collection[Change]) -> Change:
+def _on_all_rows(cause: SharedCause, diagnoses: Mapping[int, Diagnosis], earlier: Sequence[Change]) -> Change:
     """Make one change that gives each row its own form of a cause's fix, such as its own corrected prompt.
 
     A higher limit cannot harm a text. So among the other rows it goes only to those to which an `earlier` change

@@ -21,7 +21,8 @@ _NO_CHARACTERS = re.compile(r"\s|\ufffd|‹[0-9A-F ]+›")
 def ignored_eos(case: Case) -> Iterator[Suspect]:
     """The model ended its turn with a token that does not stop the search."""
     output, index = next(
-        ((output, index) for output in case.outputs if (index := case.ignored_end(output)) is not None), (None, None)
+        ((output, index) for output in case.outputs if (index := case.measured.ignored_end(output)) is not None),
+        (None, None),
     )
     if output is None or index is None:
         return
@@ -86,7 +87,7 @@ def cut_off(case: Case) -> Iterator[Suspect]:
         return
     name = case.settings.limit
     limit = case.settings[name]
-    cut = case.symptom_counts[Symptom.CUT_OFF]
+    cut = case.measured.counts[Symptom.CUT_OFF]
     noun = "results" if case.settings.is_ranked_list else "samples"
     what = "the text off" if cut == len(case.outputs) else f"off {cut} of the {len(case.outputs)} {noun}"
     evidence = f"{name}={limit.value}, {ORIGINS[limit.origin]}, cut {what}"

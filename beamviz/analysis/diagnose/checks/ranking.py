@@ -109,7 +109,7 @@ def _check_constraint(case: Case, choices: Choices) -> tuple[str | None, int]:
     # A grammar may spell a choice in other tokens, and then only a text that is no choice shows a fault.
     has_grammar = any(map(is_grammar, case.settings.user_rules.values()))
     has_own_spelling = has_grammar or bool(
-        {each.tokens for each in case.outputs if each not in outside} - case.chosen_tokens
+        {each.tokens for each in case.outputs if each not in outside} - case.measured.chosen_tokens
     )
     room = width * max(1, min(_MOST_BATCHES, _MOST_SCORES // (width * case.branch.setup.vocab_size)))
     followed = 0 if has_own_spelling else min(room, len(choices))
