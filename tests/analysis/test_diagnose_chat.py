@@ -78,6 +78,21 @@ def test_a_prompt_that_was_truncated_on_the_left(shape):
     assert causes(diagnose(shape, whole[whole.index("capital") :])) == ["truncated_prompt"]
 
 
+@pytest.mark.parametrize("shape", ["llama3", "qwen2.5", "gemma"])
+@pytest.mark.parametrize("length", [1, 2, 5])
+def test_unmasked_padding_that_is_also_the_end_of_a_turn_is_no_truncation(shape, length):
+    tokenizer = copy.deepcopy(tokenizer_for(shape))
+    tokenizer.pad_token = tokenizer.eos_token
+    whole = render(shape, QUESTION, add_generation_prompt=True)
+
+    def reply(text):
+        return ("Rome." if text == whole else "Milan.") + SHAPES[shape][2]
+
+    findings = diagnose(shape, tokenizer.pad_token * length + whole, reply, tokenizer)
+    assert causes(findings) == ["unmasked_padding"]
+    assert findings[0].fixed.results[0].text == "»Rome."
+
+
 @every_shape
 @pytest.mark.parametrize("text", ["What is the capital of Italy?", "What does <think> mean?"])
 def test_no_chat_template(shape, text):

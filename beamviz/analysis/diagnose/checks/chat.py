@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from beamviz.analysis.diagnose.case import Case
+from beamviz.analysis.diagnose.checks.prompt import visible_padding
 from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, Proof, Stage, Suspect
 from beamviz.backends.chat_template import MARK, ChatTemplate
@@ -62,10 +63,11 @@ def no_template_on_server(case: Case) -> Iterator[Suspect]:
 def unfinished_prompt(case: Case) -> Iterator[Suspect]:
     """A templated prompt does not end where the assistant's turn begins, or has lost its start."""
     template = case.chat_template
-    if template is None or case.prompt.encoder_decoder or not template.user_opening:
+    if template is None or not case.prompt_ids or case.prompt.encoder_decoder or not template.user_opening:
         return
     # White space is left out, since tokenizers add and drop some around their special tokens.
-    text = _squeezed(case.prompt_text)
+    padding, _ = visible_padding(case)
+    text = _squeezed(case.vocabulary.spell(case.prompt_ids[padding:], start=False))
     user, closing, answer, with_prompt, without_prompt = map(
         _squeezed,
         (

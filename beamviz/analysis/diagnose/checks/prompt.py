@@ -22,7 +22,7 @@ def padding(case: Case) -> Iterator[Suspect]:
     """The model goes on from padding, or attends to padding that no mask hides."""
     if not case.has_text_prompt:
         return
-    before, after = _visible_padding(case)
+    before, after = visible_padding(case)
     if not _without_padding(case):
         return
     masked_after = _length_of(takewhile(lambda is_seen: not is_seen, reversed(case.attention_mask)))
@@ -158,20 +158,24 @@ def _mistake(kind: str, evidence: str, advice: str, positions: Sequence[int], re
 
 def _text_positions(case: Case) -> list[int]:
     """The positions of the ids that `_without_padding` gives."""
-    before, after = _visible_padding(case)
+    before, after = visible_padding(case)
     return case.prompt_positions[before : len(case.prompt_positions) - after]
 
 
 def _without_padding(case: Case) -> list[int]:
-    before, after = _visible_padding(case)
+    before, after = visible_padding(case)
     return case.prompt_ids[before : len(case.prompt_ids) - after]
 
 
-def _visible_padding(case: Case) -> tuple[int, int]:
+def visible_padding(case: Case) -> tuple[int, int]:
     """Count the padding tokens that the model attends to, before and after the text."""
     ids = case.prompt_ids
+    before = _padding_at_start(case, ids, 0)
+    is_pad_token = case.backend.special_ids is not None and ids[0] == case.backend.special_ids.pad != _bos(case)
+    if is_pad_token and case.vocabulary.special.intersection(ids[1:2]):
+        before = max(before, 1)  # nobody means an EOS before the BOS or the template's first mark
     # An encoder's source ends with an EOS of its own, and a chat whose last turn is closed may do so too.
-    return _padding_at_start(case, ids, 0), _padding_at_start(case, ids[::-1], int(case.prompt.encoder_decoder))
+    return before, _padding_at_start(case, ids[::-1], int(case.prompt.encoder_decoder))
 
 
 def _padding_at_start(case: Case, ids: list[int], meant_eos: int) -> int:
