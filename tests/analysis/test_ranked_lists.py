@@ -6,6 +6,7 @@ import math
 
 import pytest
 import torch
+import transformers as tf
 
 import beamviz
 from tests.support import chat, tiny
@@ -307,3 +308,30 @@ def test_a_limit_that_cuts_the_choices_off_is_the_cause(shop, is_own):
     runs, _ = captured(model, [prompt], num_beams=3, num_return_sequences=3, max_new_tokens=2, **constraint)
     assert causes(runs[0].diagnose(choices=items)) == [("cut_off", "max_new_tokens")]
     assert list(runs.report(choices=items, progress=False).causes) == ["cut_off"]
+
+
+def test_a_wrong_constraint_fails_its_row_even_where_the_results_are_the_same(shop):
+    model, items, rows = shop
+    prompt = rows[0][0]
+    worst = list(ranked(model, prompt, items)[-1][0])
+    lacking = trie([item for item in items if item != worst], 15)
+    runs, received = captured(model, [prompt], prefix_allowed_tokens_fn=lacking, num_beams=3, num_return_sequences=3)
+    assert received == by_generate(model, items, prompt, 3, 3)
+    assert runs.report(choices=items, progress=False).causes == {"constraint": [0]}
+
+
+def test_choices_that_the_constraint_spells_otherwise_leave_the_row_not_checked():
+    tokenizer = chat.tokenizer_for("qwen2.5")
+    config = tf.GPT2Config(vocab_size=len(tokenizer), n_embd=8, n_layer=1, n_head=1, bos_token_id=None)
+    config.eos_token_id = tokenizer.eos_token_id
+    spaced = beamviz.Choices([" ab", " cd"], tokenizer)
+
+    def allowed(_, ids):
+        return spaced.tree.after(ids[1:].tolist())[0] or [tokenizer.eos_token_id]
+
+    with beamviz.capture(tokenizer) as runs:
+        tf.GPT2LMHeadModel(config).eval().generate(torch.tensor([[5]]), prefix_allowed_tokens_fn=allowed, max_length=6)
+    assert runs.report(choices=[" ab", " cd"], progress=False).counts["passed"] == 1
+    report = runs.report(choices=["ab", "cd"], progress=False)
+    assert (report.ok, report.counts["not checked"]) == (False, 1)
+    assert "with any leading space" in report

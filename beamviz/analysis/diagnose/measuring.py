@@ -157,12 +157,12 @@ class Measurement:
         if is_gibberish(output, is_constrained=self._is_constrained):
             return True
         settings = self.settings
-        is_meant = self._has_grammar or self._is_forced or settings.forced_bos_token_id is not None
+        is_meant = self.has_grammar or self._is_forced or settings.forced_bos_token_id is not None
         has_rule = bool(settings.logits_processor or settings.value("prefix_allowed_tokens_fn"))
         return has_rule and not is_meant and begins_with_nonsense(output)
 
     @cached_property
-    def _has_grammar(self) -> bool:
+    def has_grammar(self) -> bool:
         code = [*self.settings.logits_processor, self.settings.value("prefix_allowed_tokens_fn")]
         return any(is_grammar(each) for each in code if each is not None)
 
@@ -173,7 +173,7 @@ class Measurement:
 
     @property
     def _is_constrained(self) -> bool:
-        return self._has_grammar or self._is_forced or bool(self.settings.value("prefix_allowed_tokens_fn"))
+        return self.has_grammar or self._is_forced or bool(self.settings.value("prefix_allowed_tokens_fn"))
 
     def _are_samples_identical(self) -> bool:
         """Whether all samples are the same text, although the model itself is not sure of that text."""

@@ -62,10 +62,11 @@ class Row:
 
     @property
     def untried(self) -> list[tuple[Suspect, str]]:
-        """The suspects whose rerun might have shown a fault and could not be made, each with the reason."""
+        """The suspects whose rerun or check might have shown a fault and could not be made, each with the reason."""
         if self.diagnosis is None:
             return []
         untried = list(self.diagnosis.not_tried.items())
+        untried += [(each, each.evidence) for each in self.diagnosis.by_suspect if each.proof is Proof.UNCHECKED]
         if not self.is_investigated:
             mistakes = [each for each in self.diagnosis.by_suspect if each.proof is Proof.CHANGES_OUTPUT]
             untried += [(suspect, self.no_reruns or "") for suspect in mistakes]

@@ -7,6 +7,7 @@ from beamviz.analysis.diagnose.findings import Diagnosis
 from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.many_rows import CompleteFix, SharedCause
 from beamviz.analysis.diagnose.outcomes import Row
+from beamviz.analysis.diagnose.suspect import Proof
 from beamviz.render.sentences.diagnosis import finding_sentence, fix_advice, symptom_sentence, what_remains
 from beamviz.text.words import count, listed_rows
 
@@ -65,6 +66,8 @@ def why_not_checked(row: Row) -> str | None:
     if row.failure is not None or not row.untried:
         return row.failure
     suspect, reason = row.untried[0]
+    if suspect.proof is Proof.UNCHECKED:
+        return reason
     sentence = reason[:1].upper() + reason[1:].rstrip(".")
     return f"The rerun for {suspect.setting or suspect.kind} could not be made. {sentence}."
 

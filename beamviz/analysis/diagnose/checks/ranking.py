@@ -12,7 +12,6 @@ from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, Proof, Stage, Suspect
 from beamviz.analysis.diagnose.symptoms import OF_THE_LIST
 from beamviz.processors.choices import Choices, choices_of
-from beamviz.processors.grammars import is_grammar
 from beamviz.record.settings import WARPERS
 from beamviz.record.vocabulary import Ids
 from beamviz.search.nodes import allowed_along
@@ -47,9 +46,7 @@ def constraint(case: Case) -> Iterator[Suspect]:
             return
         fault, unchecked = _check_constraint(case, case.choices)
         if unchecked and not fault:
-            yield Suspect(
-                "constraint", f"The constraint was not checked on {count(unchecked, 'choice')}.", proof=Proof.NONE
-            )
+            yield _not_followed(case, unchecked, is_all=unchecked == len(case.choices))
     if fault:
         yield Suspect(
             "constraint",
@@ -57,7 +54,7 @@ def constraint(case: Case) -> Iterator[Suspect]:
             "Give generate logits_processor=[beamviz.Choices(items, tokenizer)] as its only constraint.",
             {"choices": case.choices, "prefix_allowed_tokens_fn": None, "logits_processor": None},
             setting=next(iter(rules)) if len(rules) == 1 else None,
-            proof=Proof.CHANGES_OUTPUT,
+            proof=Proof.MEASURED,
             explains=ANY_SYMPTOM,
         )
 
@@ -100,6 +97,25 @@ def too_few_results(case: Case) -> Iterator[Suspect]:
         )
 
 
+def _not_followed(case: Case, unchecked: int, *, is_all: bool) -> Suspect:
+    """Tell of the choices along which the constraint was not led. Under a grammar, the results are all that counts."""
+    evidence = f"The constraint was not checked on {count(unchecked, 'choice')}."
+    if not is_all or case.measured.has_grammar:
+        return Suspect("constraint", evidence, proof=Proof.NONE)
+    if respelled := _in_other_tokens(case):
+        evidence += (
+            f" The call wrote {quote(case.vocabulary.spell(respelled[0], start=False))} in other tokens than the "
+            "choice has. Give the choices as the constraint spells them, with any leading space."
+        )
+    return Suspect("constraint", evidence, proof=Proof.UNCHECKED)
+
+
+def _in_other_tokens(case: Case) -> list[Ids]:
+    """List the outputs that spell one of the choices, but not in its own tokens."""
+    accounted_for = case.measured.chosen_tokens | {each.tokens for each in case.outputs_with(Symptom.NOT_A_CHOICE)}
+    return [each.tokens for each in case.outputs if each.tokens not in accounted_for]
+
+
 def _check_constraint(case: Case, choices: Choices) -> tuple[str | None, int]:
     """Find a prefix at which the constraint is wrong. If there is none, count the choices that were not followed."""
     assert case.branch is not None
@@ -107,10 +123,7 @@ def _check_constraint(case: Case, choices: Choices) -> tuple[str | None, int]:
     outside = case.outputs_with(Symptom.NOT_A_CHOICE)
     texts = [_as_far_as_chosen(choices, output.tokens) for output in outside]
     # A grammar may spell a choice in other tokens, and then only a text that is no choice shows a fault.
-    has_grammar = any(map(is_grammar, case.settings.user_rules.values()))
-    has_own_spelling = has_grammar or bool(
-        {each.tokens for each in case.outputs if each not in outside} - case.measured.chosen_tokens
-    )
+    has_own_spelling = case.measured.has_grammar or _in_other_tokens(case)
     room = width * max(1, min(_MOST_BATCHES, _MOST_SCORES // (width * case.branch.setup.vocab_size)))
     followed = 0 if has_own_spelling else min(room, len(choices))
     spread = np.linspace(0, len(choices) - 1, followed).round().astype(int)
