@@ -17,6 +17,7 @@ from beamviz.backends.hf.wrappers import built_in_autocast, refuse_sharded
 from beamviz.capturing.renderings import Rendering
 from beamviz.capturing.scores import ScoreLog
 from beamviz.capturing.stacks import location_in_users_code
+from beamviz.capturing.truncation import Truncation
 from beamviz.processors.stateful.copying import CodeCopy
 from beamviz.processors.stateful.inspection import changed_variables, state_of
 from beamviz.record.record import CallScores
@@ -75,6 +76,8 @@ class CapturedCall:
         The name of the call's cache, if that was static or offloaded.
     renderings
         The latest results of `apply_chat_template` before the call, among which its prompts may be.
+    truncation
+        What a tokenizer or a feature extractor had last cut off before the call.
     returned
         If a pipeline made the call, the text that it gave its caller for each of the `sequences`.
     pipeline_defaults
@@ -107,6 +110,7 @@ class CapturedCall:
         self.cache_kind: str | None = None
         self.location = location_in_users_code()
         self.renderings: tuple[Rendering, ...] = ()
+        self.truncation = Truncation()
         self.returned: list[str] = []
         self.pipeline_defaults: set[str] = set()
         self._shared_code: list[tuple[Any, Any]] = []  # code that was not copied whole, and its state before the call

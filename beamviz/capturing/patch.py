@@ -12,6 +12,7 @@ torch and transformers read environment variables when they are imported, and a 
 module imports neither, and each library is patched once it has been imported.
 """
 
+import copy
 import functools
 import inspect
 import os
@@ -31,6 +32,7 @@ from beamviz.backends.server.clients import own_clients
 from beamviz.capturing.openai_calls import ServedCall
 from beamviz.capturing.renderings import RecentRenderings
 from beamviz.capturing.stacks import is_working, location_in_users_code
+from beamviz.capturing.truncation import Truncation
 
 if TYPE_CHECKING:
     from beamviz.capturing.call import CapturedCall, Fingerprints
@@ -74,6 +76,7 @@ class _Capture:
     earlier_threads: frozenset[threading.Thread]  # other threads that were already running, whose calls are ignored
     calling_threads: set[threading.Thread] = field(default_factory=set)
     renderings: RecentRenderings = field(default_factory=RecentRenderings)
+    truncation: Truncation = field(default_factory=Truncation)
 
 
 _EARLIER_THREAD = "It came from a thread that was running before the block. Start the thread or its pool inside it."
@@ -175,7 +178,19 @@ _PATCHES_OF: dict[str, Callable[[Any], list[_Patch]]] = {
         (module.LogitsProcessorList, "__call__", _patched_processors),
     ],
     "transformers.tokenization_utils_base": lambda module: [
-        (module.PreTrainedTokenizerBase, "apply_chat_template", _patched_template)
+        (module.PreTrainedTokenizerBase, "apply_chat_template", _patched_template),
+        (
+            module.PreTrainedTokenizerBase,
+            "__call__",
+            functools.partial(_patched_preprocessor, Truncation.note_tokenizer),
+        ),
+    ],
+    "transformers.models.whisper.feature_extraction_whisper": lambda module: [
+        (
+            module.WhisperFeatureExtractor,
+            "__call__",
+            functools.partial(_patched_preprocessor, Truncation.note_extractor),
+        )
     ],
     "transformers.processing_utils": lambda module: [(module.ProcessorMixin, "apply_chat_template", _patched_template)],
     "transformers.pipelines.base": lambda module: [(module.Pipeline, "__call__", _patched_pipeline)],
@@ -227,6 +242,20 @@ def _patched_template(original: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return apply_chat_template
+
+
+def _patched_preprocessor(note: Callable[..., None], original: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def preprocess(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        with suppress(Exception):  # the user's program must go on, whatever form its input has
+            for capture in _captures_of_this_thread():
+                note(capture.truncation, self, signature.bind(self, *args, **kwargs).arguments, result)
+        return result
+
+    return preprocess
 
 
 def _patched_pipeline(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -292,7 +321,7 @@ def _patched_generate(original: Callable[..., Any]) -> Callable[..., Any]:
         outermost = captures[0]  # it has seen the most
         outermost.log.before_generate(self)
         call = CapturedCall(self, original, args, kwargs, outermost.log.fingerprints)
-        call.renderings = outermost.renderings.latest
+        call.renderings, call.truncation = outermost.renderings.latest, copy.copy(outermost.truncation)
         if (of_pipeline := _pipeline_calls.get()) is not None:
             of_pipeline.append(call)
         try:

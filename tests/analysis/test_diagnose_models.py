@@ -229,6 +229,29 @@ def test_audio_that_is_longer_than_the_window(repeats, is_cut):
     search = captured(model, processor, inputs, language="en", max_new_tokens=3)
     assert ("truncated_prompt" in [each.kind for each in search.diagnose(rerun=False)]) == is_cut
 
+    with beamviz.capture(processor) as runs:  # here the capture sees the whole clip
+        for clip in (samples, [samples[: 30 * 16_000]]):
+            model.generate(**processor(clip, sampling_rate=16_000, return_tensors="pt"), max_new_tokens=3)
+    causes = [[each.kind for each in search.diagnose(rerun=False) if each.is_cause] for search in runs]
+    assert causes == [["truncated_prompt"] * is_cut, []]
+
+
+def test_a_source_that_the_tokenizer_cut_off(pretrained):
+    model, tokenizer = pretrained(T5)
+    sources = [GERMAN + "Two dogs play in the snow" + rest for rest in (" all day.", " near a red house.")]
+    sources.append(GERMAN + "Thank you.")
+    with beamviz.capture(tokenizer) as runs:
+        inputs = tokenizer(sources, truncation=True, max_length=12, padding=True, return_tensors="pt")
+        tokenizer(text_target=["Danke."], truncation=True)
+        model.generate(**inputs, max_new_tokens=30)
+    assert inputs["input_ids"][0].tolist() == inputs["input_ids"][1].tolist()
+    report = runs.report(progress=False)
+    assert report.causes == {"truncated_prompt": [0, 1]}
+    for row in (0, 1):
+        [whole] = model.generate(**tokenizer(sources[row], return_tensors="pt"), max_new_tokens=30)
+        assert report.findings[row][0].fixed.results[0].text == tokenizer.decode(whole, skip_special_tokens=True)
+    assert runs[1].why_not(tokenizer.decode(whole, skip_special_tokens=True)).rule == "truncated_prompt"
+
 
 @pytest.mark.parametrize("width", [1, 3])
 def test_a_rule_that_leaves_nearly_nothing(width, search_with):

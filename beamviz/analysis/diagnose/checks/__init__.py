@@ -39,6 +39,7 @@ checks: list[Check] = [
     fine_tuning.untrained_tokens_written,
     prompt.unknown_tokens,
     prompt.split_marks,
+    prompt.cut_by_tokenizer,
     prompt.source_at_the_limit,
     prompt.cut_by_server,
     chat.no_template_on_server,

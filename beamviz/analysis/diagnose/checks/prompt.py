@@ -97,6 +97,19 @@ def unknown_tokens(case: Case) -> Iterator[Suspect]:
     yield Suspect("unknown_tokens", evidence, advice, proof=proof, positions=case.positions_of([unknown]))
 
 
+def cut_by_tokenizer(case: Case) -> Iterator[Suspect]:
+    """The capture saw the tokenizer cut the prompt off, so the call can be rerun with all of it."""
+    if whole := case.prompt.captured and case.prompt.captured.whole_ids:
+        yield Suspect(
+            "truncated_prompt",
+            f"The tokenizer cut the prompt from {len(whole):,} tokens to {len(case.prompt_ids):,}.",
+            "Raise the tokenizer's max_length, or split the text into parts that fit.",
+            prompt=list(whole),
+            proof=Proof.CHANGES_OUTPUT,
+            explains=ANY_SYMPTOM,
+        )
+
+
 def source_at_the_limit(case: Case) -> Iterator[Suspect]:
     """The prompt is exactly as long as the tokenizer allows, as it is after ``truncation=True``."""
     limit = case.backend.special_ids and case.backend.special_ids.max_length

@@ -72,7 +72,7 @@ def full_window(case: Case) -> Iterator[Suspect]:
             "The audio fills the model's whole window, so the processor has dropped whatever came after it.",
             'Give the processor truncation=False, padding="longest" and return_attention_mask=True, and give generate '
             "return_timestamps=True.",
-            proof=Proof.THRESHOLD,
+            proof=Proof.MEASURED if case.prompt.captured.has_cut_audio else Proof.THRESHOLD,
             explains={Symptom.UNEXPECTED},
         )
 
