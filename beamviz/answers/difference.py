@@ -88,7 +88,7 @@ def described(differences: Sequence[Difference]) -> str:
     """Give both values of some differences from one reference or, if there are many, only their names."""
     if len(differences) <= _MOST_NAMED:
         return " ".join(map(repr, differences))
-    return f"There are {len(differences):,} differences from {differences[0].source}: {listed(differences)}."
+    return f"These {len(differences):,} things differ from {differences[0].source}: {listed(differences)}."
 
 
 def as_table(differences: Sequence[Difference]) -> str:

@@ -18,6 +18,7 @@ from beamviz.experiments.calls import writes_otherwise
 from beamviz.search import RerunFailed
 
 MOST_EXPERIMENTS = 32
+_SEEN_IN_A_RERUN = "That was seen in a rerun without the other causes."
 
 
 def without_reruns(case: Case, last_stage: Stage = Stage.WORKAROUND) -> Diagnosis:
@@ -172,7 +173,11 @@ def _suspects_after_fix(diagnosis: Diagnosis, case: Case, last_stage: Stage) -> 
     if case is diagnosis.case:
         return list(diagnosis.by_suspect)
     set_up = [suspect for suspect in diagnosis.by_suspect if suspect.stage is Stage.SET_UP]
-    return set_up + suspects_in(case, Stage.SETTING, last_stage)
+    seen_before = {"", *(suspect.evidence for suspect in diagnosis.by_suspect)}
+    return set_up + [
+        each if each.evidence in seen_before else replace(each, evidence=f"{each.evidence} {_SEEN_IN_A_RERUN}")
+        for each in suspects_in(case, Stage.SETTING, last_stage)
+    ]
 
 
 def _conclude(

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from beamviz.analysis.compare.causes import RunCauses
-from beamviz.answers.difference import Difference, described, listed, merged
+from beamviz.answers.difference import NOT_TRIED, Difference, described, listed, merged
 from beamviz.answers.finding import Finding, Findings
 from beamviz.experiments import Change
 from beamviz.experiments.calls import output_of
@@ -73,6 +73,10 @@ def causes_summary(found: RunCauses) -> str:
         text = quote(output_of(found.improvement.reruns[0]))
         sentences.append(f"With the same {listed(undone)}, the two agree for longer, and the rerun writes {text}.")
     sentences.append(other_differences(differences))
+    if found.fix is None and (
+        of_model := [each for each in differences if each.part == "model" and each.effect == NOT_TRIED]
+    ):
+        sentences.append(described(of_model))
     if found.has_only_checksums and found.fix is None:
         sentences.append("Only the checksums of the other run's tensors are known, so they cannot be put back.")
     return " ".join(filter(None, sentences))

@@ -78,7 +78,9 @@ def finding_sentence(case: Case, conclusion: Conclusion, *, is_whole_fix: bool =
     if suspect.subject and conclusion.removed:
         sentences.insert(0, f"{suspect.subject} {_SYMPTOMS[worst_first(conclusion.removed)[0]][1]}.")
     if rerun is not None and is_whole_fix:
-        sentences.append(_rerun(case, rerun))
+        sentences.append(
+            _rerun(case, rerun, "With that undone, a rerun" if suspect.differences else "A rerun with that")
+        )
     if (rates := conclusion.rates) is not None:
         change = "the change" if is_whole_fix else "the complete fix"
         sentences.append(

@@ -41,6 +41,8 @@ def own_files(case: Case) -> Iterator[Suspect]:
         suspect = _differing(case, kind, change.parts, _ADVICE[kind], None if kind == "weights" else first.name)
         if kind == "weights" and is_fine_tune:
             advice = "If the weights were changed on purpose, check how the model was trained or merged."
+            if case.inspector is not None and case.inspector.has_adapter():
+                advice += " An adapter that is loaded on a model into which it was merged acts twice."
             suspect = replace(suspect, advice=advice, stage=Stage.BROAD, must_end=True)
         elif kind == "weights" and not change.parts[1:] and _is_tied(case, first):
             advice = "Set tie_word_embeddings=False, since the files hold the tied tensors apart."

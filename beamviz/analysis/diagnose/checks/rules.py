@@ -62,6 +62,8 @@ def each_setting(case: Case) -> Iterator[Suspect]:
         is_constraint = is_grammar_rule or name == "prefix_allowed_tokens_fn"
         if name in _KEEP_TO_SPEECH and case.backend.capabilities.is_audio and case.settings[name].origin == "model":
             continue
+        if name == "language" and "decoder_input_ids" in case.prompt.inputs:
+            continue  # a captured call has it in those ids, and the check of the language changes it there
         explains = ANY_SYMPTOM if _may_keep_from_ending(case, holds_back_eos, is_constraint) else NOT_CUT_OFF
         for keywords in (changes[name], *milder(case.settings, name)):
             advice = case.advise(keywords)
