@@ -55,7 +55,8 @@ def line_of(call: ServedCall) -> Line:
         prompt = str(given[-1].get("content") or "") if "messages" in call.request else str(given)
         completions = read_completions(call.whole_reply())
         output = completions[0].text or output
-        read_settings(call.request, len(completions))
+        # Whether repeat_penalty can be repeated depends on the kind of server, which is not known yet.
+        read_settings(call.request | {"repeat_penalty": None}, len(completions))
         read_limit(call.request, completions)
     except (ValueError, TypeError) as error:
         problem = str(error)
@@ -204,11 +205,16 @@ def _open_on(cache: PrefixCache, call: ServedCall, completions: list[Completion]
     limit = read_limit(request, completions)
     is_newer_field = limit.origin == "caller" and request.get("max_completion_tokens") == limit.value
     limit_field = "max_completion_tokens" if is_newer_field else "max_tokens"
-    backend = ServerBackend(cache, has_server_defaults=True, limit=limit, limit_field=limit_field)
-    branch = Branch.create(backend, read_prompt(request), read_settings(request, len(completions)))
-    cast(ServerSession, branch.session).follow(completions[: branch.plan.width])
     limits = {name for name in ("max_tokens", "max_completion_tokens") if 0 < (request.get(name) or 0) < limit.value}
-    for name in sorted(cache.api.ignored_fields & call.request.keys() | limits):
+    ignored = tuple(sorted(cache.api.ignored_fields & call.request.keys() | limits))
+    backend = ServerBackend(cache, has_server_defaults=True, limit=limit, limit_field=limit_field)
+    backend.capabilities = replace(backend.capabilities, ignored_fields=ignored)
+    keywords = read_settings(request, len(completions))
+    if request.get("temperature") is None:
+        del keywords["do_sample"]  # that is then the server's default
+    branch = Branch.create(backend, read_prompt(request), keywords)
+    cast(ServerSession, branch.session).follow(completions[: branch.plan.width])
+    for name in ignored:
         branch.record.notice(f"The request has {name}, which {cache.api.kind} ignores at this endpoint.")
     for notice in call.notices:
         branch.record.notice(notice)

@@ -58,6 +58,8 @@ class Capabilities:
         Whether there is a model to run. A logged reply has only the scores that it holds.
     shows_template
         Whether the text of a chat prompt is what the model is given. Many servers do not tell that text.
+    ignored_fields
+        The fields of a captured request that its server accepted and ignored.
     """
 
     top_logprobs: int | None = None
@@ -68,6 +70,7 @@ class Capabilities:
     has_tokenizer: bool = True
     can_run: bool = True
     shows_template: bool = True
+    ignored_fields: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,10 @@ def test_each_row_has_the_cause_that_diagnose_gives_it():
         assert causes[0] == causes[1]
 
 
+def test_a_setting_without_effect_fails_rows_that_have_no_symptom():
+    assert captured(temperature=0.5).report(progress=False).causes == {"idle_rule": [0, 1, 2, 3, 4]}
+
+
 def test_a_sound_script_is_ok_and_a_failure_reads_whole_in_pytest():
     report = captured().report(progress=False)
     assert (report.ok, report.causes, str(report)) == (True, {}, "5 passed, 0 failed, 0 not checked.")

@@ -22,13 +22,13 @@ def resolve(api: ServerApi, given: Mapping[str, Any], limit: Setting | None, *, 
     given = check_values(given)
     given.pop("fast", None)  # there is only one path to a server
     _check_names(api, given)
-    do_sample = bool(given.get("do_sample"))
+    do_sample = bool(given.get("do_sample", limit is not None))  # a request samples unless its temperature is 0
     has_penalty = any(given.get(name) not in (None, SAMPLER_OFF[name]) for name in PENALTIES)
     merged = {"num_beams": Setting(1 if do_sample or has_penalty else 4, "beamviz")}
     merged["strategy"] = Setting("beam", "beamviz")
     merged |= {name: Setting(value, "default") for name, value in _DEFAULTS.items()}
     if limit is not None:
-        merged["max_new_tokens"] = limit
+        merged |= {"max_new_tokens": limit, "do_sample": Setting(True, "server")}
     if do_sample or (has_server_defaults and given.get("num_beams") == 1):
         for name, value in (api.defaults or {}).items():
             if value != SAMPLER_OFF.get(name) and (do_sample or name in (*PENALTIES, "stop_strings")):

@@ -191,8 +191,10 @@ def _words(text: str) -> list[str]:
 
 def _findings(records: tuple[Record, Record], labels: tuple[str, str], differences: Differences) -> list[str]:
     """Say what each search returns, where their beams first differ, and what each did with the other's winner."""
+    # A server's scores are from before its sampler, and those of transformers from after the rules.
+    with_scores = records[0].execution.is_served == records[1].execution.is_served
     sentences = [
-        f"{side} ({label}) returns {_best_result(results)}."
+        f"{side} ({label}) returns {_best_result(results, with_scores)}."
         for side, label, results in zip(_SIDES, labels, differences.results, strict=True)
     ]
     sentences += filter(None, [models_sentence(differences.models)])
@@ -221,11 +223,12 @@ def _lists(a: list[tuple[int, ...]], b: list[tuple[int, ...]]) -> str:
     )
 
 
-def _best_result(results: list[Hypothesis]) -> str:
+def _best_result(results: list[Hypothesis], with_scores: bool) -> str:
     if not results:
         return "nothing"
     best = results[0]
-    return f"{quote(best.text)}, with a sum of {best.log_prob:.3f} and a score of {best.score:.4f}"
+    scores = f", with a sum of {best.log_prob:.3f} and a score of {best.score:.4f}"
+    return quote(best.text) + (scores if with_scores else "")
 
 
 def _lost_beam(records: tuple[Record, Record], lost: LostBeam | None) -> str:

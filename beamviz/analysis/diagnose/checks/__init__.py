@@ -69,6 +69,7 @@ checks: list[Check] = [
     endings.loop,
     endings.cut_off,
     rules.sampling_without_do_sample,
+    rules.ignored_by_server,
 ]
 
 #: These name only suspects of later stages than `Stage.SET_UP`, and some of them run the model to do so.

@@ -123,7 +123,7 @@ def dropped_tools(case: Case) -> Iterator[Suspect]:
     for message in case.prompt.messages or ():
         if isinstance(message.get("content"), str):
             template_text = template_text.replace(message["content"].strip(), "", 1)
-    if names and not any(name in template_text for name in names):
+    if names and not any(re.search(rf"\b{re.escape(name)}\b", template_text) for name in names):
         listed = " or ".join(map(quote, names[:3]))
         evidence = f"The chat template ignores tools=, so the model never sees them: the prompt does not list {listed}."
         advice = "Use a model whose template takes tools, or describe them in the system message."

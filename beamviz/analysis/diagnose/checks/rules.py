@@ -126,8 +126,18 @@ def sampling_without_do_sample(case: Case) -> Iterator[Suspect]:
             "Pass do_sample=True, or leave those settings out.",
             setting=idle[0],
             proof=Proof.MEASURED if is_oversight else Proof.NONE,
-            stage=Stage.BROAD,
+            stage=Stage.SETTING,
             explains=frozenset(),
+        )
+
+
+def ignored_by_server(case: Case) -> Iterator[Suspect]:
+    """A request has a field that its server takes without an error, and that has no effect there."""
+    for name in case.backend.capabilities.ignored_fields:
+        evidence = f"The request has {name}, which the server ignores at this endpoint."
+        advice = f"Leave {name} out, or give it under the name that the server knows."
+        yield Suspect(
+            "idle_rule", evidence, advice, setting=name, proof=Proof.MEASURED, stage=Stage.SETTING, explains=frozenset()
         )
 
 
