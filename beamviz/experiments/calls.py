@@ -162,10 +162,7 @@ async def writes_otherwise(before: Branch, after: Branch) -> bool:
 
 def output_text(record: Record, tokens: Sequence[int]) -> str:
     """An output without white space around it or a stop string, which transformers returns and a server does not."""
-    text, stops = record.vocabulary.text(tokens), record.settings.stop_strings
-    for stop in [stops] if isinstance(stops, str) else stops:
-        text = text.partition(stop)[0]
-    return text.strip()
+    return record.settings.before_stop(record.vocabulary.text(tokens)).strip()
 
 
 async def moves_scores(before: Branch, after: Branch) -> bool:

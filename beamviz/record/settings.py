@@ -140,6 +140,11 @@ class Settings(Mapping[str, Setting]):
         return (self.eos_token_id,) if isinstance(self.eos_token_id, int) else tuple(self.eos_token_id)
 
     @property
+    def stops(self) -> Sequence[str]:
+        """The stop strings as a list, even if there is only one."""
+        return [self.stop_strings] if isinstance(self.stop_strings, str) else self.stop_strings
+
+    @property
     def limit(self) -> str:
         """The name of the setting that bounds the length."""
         return "max_length" if self.max_new_tokens is None else "max_new_tokens"
@@ -191,6 +196,12 @@ class Settings(Mapping[str, Setting]):
     def shows_scores(self) -> bool:
         """Whether stopping criteria get the scores, as they do in `generate` when it is asked to return them."""
         return False not in (self.chosen().get("output_scores"), self.chosen().get("return_dict_in_generate"))
+
+    def before_stop(self, text: str) -> str:
+        """Cut a text where its first stop string begins, as a server does and transformers does not."""
+        for stop in self.stops:
+            text = text.partition(stop)[0]
+        return text
 
     def same_as(self, other: "Settings") -> bool:
         """Whether the values are equal, wherever they came from."""

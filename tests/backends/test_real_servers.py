@@ -113,3 +113,53 @@ def test_an_ollama_model_whose_template_is_the_bare_prompt(gguf_file):
         search = Search(Server(url, "bare"), [{"role": "user", "content": "Hello"}], **GREEDY)
         first = search.diagnose()[0]
     assert (first.kind, first.is_cause) == ("no_chat_template", True)
+
+
+def captured(url, question="What is the capital of France?", **fields):
+    """Capture one chat call, and return its runs and the texts that the client got."""
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+    messages = [{"role": "user", "content": question}]
+    with beamviz.capture() as runs:
+        reply = client.chat.completions.create(model="smol", messages=messages, **{"temperature": 0} | fields)
+    return runs, [choice.message.content for choice in reply.choices]
+
+
+@pytest.mark.parametrize("stop", ["Paris", "ari", "Paris.", " is", "The"])
+def test_a_stop_string_is_the_cause_wherever_in_a_token_it_begins(llama, stop):
+    runs, [received] = captured(llama, stop=[stop], max_tokens=12)
+    assert "Paris" not in received
+    assert runs[0].notices == ()
+    assert runs[0].results[0].log_prob > -1
+    assert [each.setting for each in runs[0].diagnose("Paris") if each.is_cause] == ["stop_strings"]
+
+
+def test_a_sample_goes_on_past_the_place_where_a_stop_string_ended_another(llama):
+    runs, received = captured(llama, temperature=1.0, n=4, seed=1, stop=["."], max_tokens=12, extra_body={"top_k": 40})
+    assert any(one != other and one.startswith(other) for one in received for other in received)
+    assert [result.text.removesuffix(".") for result in runs[0].results] == received
+
+
+def test_a_text_that_is_cut_off_inside_a_character_has_no_cause(llama, search_with):
+    question = "请用中文介绍一下北京。"
+    local = search_with(NAME, [{"role": "user", "content": question}], num_beams=1, max_new_tokens=11).run()
+    assert local.results[0].text.endswith("›")
+    runs, _ = captured(llama, question, max_tokens=11)
+    assert runs[0].results[0].tokens == local.results[0].tokens
+    assert repr(beamviz.compare(local, runs[0])).startswith("The two write the same text.\n")
+
+
+def test_what_a_request_leaves_to_the_server_and_what_the_server_ignores(llama):
+    runs, _ = captured(llama, temperature=openai.omit, max_tokens=2)
+    assert (runs[0].settings.do_sample, runs[0].settings["do_sample"].origin) == (True, "server")
+    runs, _ = captured(llama, max_tokens=12, extra_body={"repetition_penalty": 1.3})
+    assert runs.report(progress=False).causes == {"idle_rule": [0]}
+    runs, _ = captured(llama, max_tokens=2, extra_body={"repeat_penalty": 1.3})
+    assert runs.lines[0].problem is None
+
+
+def test_a_full_context_is_blamed_and_not_the_limit(gguf_file):
+    with real_servers.llama_server(gguf_file, "-c", "256", "-np", "1") as url:
+        runs, _ = captured(url, "apple " * 215 + "What is the capital of France?", max_tokens=30)
+        [cause] = runs[0].diagnose()
+    assert cause.is_cause
+    assert "fill the server's context of 256 tokens" in cause.sentence

@@ -326,10 +326,11 @@ def _read_outputs(record: Record, ends: Mapping[tuple[int, ...], str | None]) ->
     after_rules = dict(own)
     for step in record.steps:
         after_rules.update(step.entries[np.isin(step.entries["fate"], SURVIVING)][["key", "gain"]].tolist())
+    as_received = record.settings.before_stop if record.execution.is_served else str
     return {
         tokens: Output(
             tokens,
-            record.vocabulary.text(tokens),
+            as_received(record.vocabulary.text(tokens)),
             ends[tokens],
             tuple(own[key] for key in path),
             tuple(after_rules[key] for key in path),

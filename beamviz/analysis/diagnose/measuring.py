@@ -91,7 +91,7 @@ class Measurement:
         content = [token for token in output.tokens if token not in self.settings.eos]
         special = [token for token in content if token in self.backend.vocabulary.special]
         unknown = self.backend.special_ids and self.backend.special_ids.unknown
-        is_blank = not self.backend.vocabulary.text(content).strip()
+        is_blank = not (output.text.strip() and self.backend.vocabulary.text(content).strip())
         if is_blank and (len(special) > 2 or unknown in special):
             return (found - {Symptom.LOOP}) | {Symptom.SPECIAL_TOKENS}
         if is_blank and not output.was_cut_off:

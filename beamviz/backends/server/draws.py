@@ -3,10 +3,11 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 from beamviz.backends.protocol import Draws
 from beamviz.backends.server.api import no_server
-from beamviz.backends.server.completion import Completion
+from beamviz.backends.server.completion import LOST_BYTE, Completion
 from beamviz.backends.server.prefixes import PrefixCache
 from beamviz.backends.server.splitting import split
 from beamviz.record.entries import End
@@ -45,8 +46,8 @@ class ServerDraws(Draws):
             self._cache.connection.together(write, missing)
         return [self._next[row, attempt, tokens] for row, tokens in prefixes]
 
-    def follow(self, row: int, completion: Completion) -> None:
-        """Make a row write a text that the user's own request returned."""
+    def follow(self, row: int, completion: Completion, *, is_passed: bool) -> None:
+        """Make a row write a text that the user's own request returned. With `is_passed`, another goes on from it."""
         api, tokens = self._cache.api, completion.tokens or ()
         # llama-server leaves out a token that ends inside a character, and gives its bytes to the next.
         if api.vocab_size is not None and (completion.length != len(tokens) or any(each.id is None for each in tokens)):
@@ -58,9 +59,20 @@ class ServerDraws(Draws):
             and not (completion.tokens and len(tokens[0].top) >= api.top_logprobs)
         ):
             again = self._complete(row, (), 0)  # one request may give all that would otherwise take one for each token
-            if again.text.strip() == completion.text.strip():
+            if self._tells_more(again, completion.text):
                 completion = again
-        self._add(row, (), completion)
+        self._add(row, (), completion, is_passed=is_passed)
+
+    def _tells_more(self, again: Completion, received: str) -> bool:
+        """Whether a repeat of the user's request, which has no stop strings, holds the tokens of the text received.
+
+        A server cuts its text where a stop string begins, even inside a token. Only the repeat has that token.
+        """
+        if again.text.rstrip(LOST_BYTE.decode()).strip() == received.rstrip(LOST_BYTE.decode()).strip():
+            return True
+        token_ends = accumulate(len(token.piece) for token in again.tokens or ())
+        is_same = self._settings.before_stop(again.text) == received
+        return is_same and len(received.encode(errors="replace")) not in token_ends
 
     def has_drawn(self, tokens: Ids) -> bool:
         """Whether the server chose the last of some tokens for the first row, and no fork did."""
@@ -70,13 +82,11 @@ class ServerDraws(Draws):
         limit = self._max_steps - len(before)
         return self._cache.complete(self._prompt, before, self._sampler, self._seed(row, attempt), limit)
 
-    def _add(self, row: int, before: Ids, completion: Completion, attempt: int = 0) -> None:
+    def _add(self, row: int, before: Ids, completion: Completion, attempt: int = 0, is_passed: bool = False) -> None:
         vocabulary = self._cache.vocabulary
         text = before + self._cache.add_text(self._prompt, before, completion)
-        if completion.tokens is None and vocabulary.has_tokenizer and completion.text:
-            text += tuple(vocabulary.encode(completion.text, start=False))
-        elif completion.tokens is None:
-            text += split(self._cache, self._prompt, before, completion.text)
+        if completion.tokens is None:
+            text += self._tokens_of(before, completion.text)
 
         if not completion.has_ended:
             if text == before:  # the cache refuses such a reply to its own request, so this one was the user's
@@ -86,10 +96,23 @@ class ServerDraws(Draws):
             self.ends[text] = End.EOS
         elif end := self._unreported_end(text, is_needed=text == before):
             text += end
+        elif is_passed:  # an end at these tokens would end the other row too
+            text += self._tokens_of(text, self._likeliest_stop(text))
         else:
             self.ends[text] = End.STOP_STRING
         for length in range(len(before), len(text)):
             self._next[row, attempt if length == len(before) else 0, text[:length]] = text[length]
+
+    def _tokens_of(self, before: Ids, text: str) -> Ids:
+        if self._cache.vocabulary.has_tokenizer and text:
+            return tuple(self._cache.vocabulary.encode(text, start=False))
+        return split(self._cache, self._prompt, before, text)
+
+    def _likeliest_stop(self, text: Ids) -> str:
+        """A reply does not tell which stop string ended it. Take the one that the likeliest next token begins."""
+        pieces = map(self._cache.vocabulary.name, self._cache.after(self._prompt, text).top)
+        stops = self._settings.stops
+        return next((stop for piece in pieces for stop in stops if stop[:1] == piece[:1]), stops[0])
 
     def _unreported_end(self, text: Ids, *, is_needed: bool) -> Ids:
         """Many servers leave out the token that ended a text. Find it, unless a stop string may have ended the text."""

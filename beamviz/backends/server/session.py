@@ -96,7 +96,10 @@ class ServerSession(Session, Runner):
         """Make the rows of a search with one beam write the texts that the user's own request returned."""
         assert self.draws is not None
         for row, completion in enumerate(completions):
-            self.draws.follow(row, completion)
+            is_passed = any(
+                other.text.startswith(completion.text) and other.text != completion.text for other in completions
+            )
+            self.draws.follow(row, completion, is_passed=is_passed)
 
     def batch_key(self, request: Request) -> Hashable:
         return self._cache
@@ -171,8 +174,7 @@ class ServerSession(Session, Runner):
     def _end_of(self, tokens: Ids) -> End:
         if tokens[-1] in self.setup.eos:
             return End.EOS
-        stop_strings = self._settings.stop_strings
-        for stop in [stop_strings] if isinstance(stop_strings, str) else stop_strings:
+        for stop in self._settings.stops:
             *before, last = map(self._cache.vocabulary.piece, tokens[-len(stop.encode()) :])
             if (b"".join(before) + last).count(stop.encode()) > b"".join(before).count(stop.encode()):
                 return End.STOP_STRING

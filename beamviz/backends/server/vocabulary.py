@@ -108,7 +108,8 @@ class ServedVocabulary(Vocabulary):
         """A server that gives ids lists a special token without its text."""
         if token.id is None or not 0 <= token.id < self.size:
             raise ValueError(f"{token.id} is not among the server's ids, which run from 0 to {self.size - 1}.")
-        if token.id not in self.pieces:
+        # Part of a character is lost in a text, and is known only once a reply lists that token.
+        if token.id not in self.pieces or (token.piece and LOST_BYTE in self.pieces[token.id]):
             self.pieces[token.id] = token.piece or self._api.detokenize([token.id]).encode()
         is_listed_without_text = not token.piece and token.log_prob is not None
         if is_listed_without_text or token.piece in self._api.special_pieces:

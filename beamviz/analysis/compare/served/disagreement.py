@@ -50,7 +50,7 @@ class LocalIds:
         piece = self._served.piece(token)
         if token < self._size and self._local.piece(token) == piece:
             return token
-        return self._by_piece.get(piece)
+        return None if "\ufffd".encode() in piece else self._by_piece.get(piece)  # its true bytes may be unknown
 
     def of_text(self, tokens: Sequence[int]) -> list[int]:
         """Convert tokens, up to the first that the local tokenizer lacks."""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from beamviz.analysis.diagnose.case import Case
+from beamviz.analysis.diagnose.checks.prompt import MORE_CONTEXT
 from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import Proof, Stage, Suspect
 from beamviz.analysis.diagnose.symptoms import loop_in, repeated_share
@@ -95,6 +96,12 @@ def cut_off(case: Case) -> Iterator[Suspect]:
     if case.branch is None:
         yield Suspect("cut_off", evidence, setting=name, proof=Proof.NONE)
         return
+    if (context := _filled_context(case)) is not None:
+        evidence = f"The prompt and the text fill the server's context of {context:,} tokens, which cut the text off."
+        yield Suspect(
+            "cut_off", evidence, MORE_CONTEXT, proof=Proof.MEASURED, explains={Symptom.CUT_OFF, Symptom.UNEXPECTED}
+        )
+        return
     if case.longer_limit <= case.branch.plan.max_steps:
         yield Suspect("cut_off", f"{evidence} The model's context is full.", setting=name, proof=Proof.NONE)
         return
@@ -109,6 +116,14 @@ def cut_off(case: Case) -> Iterator[Suspect]:
         stage=Stage.LIMIT,
         explains={Symptom.UNEXPECTED, Symptom.NOT_A_CHOICE} | (set() if cannot_be_shown else {Symptom.CUT_OFF}),
     )
+
+
+def _filled_context(case: Case) -> int | None:
+    """Give the size of a server's context, if the text was cut off there and before its own limit."""
+    assert case.branch is not None
+    written = len(case.output_ids)
+    served = case.branch.session.served_prompt() if case.may_run and written < case.branch.plan.max_steps else None
+    return served.context if served and served.length and served.context == served.length + written else None
 
 
 def _ends_by_chance(case: Case) -> bool:

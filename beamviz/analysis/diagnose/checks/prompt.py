@@ -12,6 +12,7 @@ from beamviz.experiments import Edit
 from beamviz.text.numbers import probability
 from beamviz.text.words import count, quote
 
+MORE_CONTEXT = "Raise the server's context length (in Ollama, num_ctx), or shorten the prompt."
 _MUCH_UNKNOWN = 0.1  # of the prompt's tokens
 _UNEXPECTED_SPACE = math.log(0.03)  # where a number may follow, models give a lone space 10% and more
 _FIRST_CJK = "\u2e80"
@@ -224,5 +225,4 @@ def cut_by_server(case: Case) -> Iterator[Suspect]:
         evidence = f"The server cut the prompt to {served.length:,} tokens, the size of its context, and gave no error."
     else:
         evidence = f"The server left the first {count(served.dropped_messages, 'message')} out of the prompt."
-    advice = "Raise the server's context length (in Ollama, num_ctx), or shorten the prompt."
-    yield Suspect("truncated_prompt", evidence, advice, proof=Proof.MEASURED, explains=ANY_SYMPTOM)
+    yield Suspect("truncated_prompt", evidence, MORE_CONTEXT, proof=Proof.MEASURED, explains=ANY_SYMPTOM)
