@@ -83,6 +83,7 @@ def test_choices_turning_points_pictures_and_saving(tmp_path):
     turns = {(point.prefix, point.token): (point.before, point.after) for point in odds.turning_points}
     assert turns["the", " dog"] == pytest.approx((0.35, 0), abs=0.1)
     assert turns["", " a"] == pytest.approx((0.57, 0.9), abs=0.1)
+    assert turns["", " a"][0] == odds.estimate
     assert not search.odds(re.compile("^(the|a)"), progress=False).turning_points  # the wording changes nothing
     cooler = search.seek(0).fork(top_k=1).odds(["cat", "DOG", "he"], progress=False)
     both = beamviz.compare(odds, cooler)

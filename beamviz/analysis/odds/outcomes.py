@@ -9,7 +9,7 @@ from typing import Any
 
 from beamviz.analysis.alignment import normalize
 from beamviz.analysis.expected import as_bool, read_expected
-from beamviz.analysis.odds.estimator import estimate
+from beamviz.analysis.odds.estimator import Estimate, estimate
 from beamviz.analysis.odds.expansion import expanded, sampled
 from beamviz.analysis.odds.turning_points import MOST_CANDIDATES, turning_points
 from beamviz.answers.odds import Odds
@@ -54,8 +54,9 @@ def odds(branch: Branch, outcome: object, budget: int, rollouts: int, progress: 
     found = replace(odds_of(name, passes), choices=by_choice, failed=len(failures), cut_off=cut_off)
     if not rollouts or not branch.has_model:
         return found
+    overall = Estimate(found.estimate, found.interval, found.bounds)
     with progress_bar(2 * MOST_CANDIDATES, "rollouts", progress) as advance:
-        return replace(found, turning_points=turning_points(branch, passes, rollouts, advance))
+        return replace(found, turning_points=turning_points(branch, passes, overall, rollouts, advance))
 
 
 def _read_outcome(outcome: object) -> tuple[str, Callable[[str], bool | str | None], list[str]]:

@@ -19,17 +19,18 @@ _LEAST_CHANGE = 0.15
 
 
 def turning_points(
-    branch: Branch, passes: Callable[[Ids], bool], rollouts: int, advance: Callable[[int], object]
+    branch: Branch, passes: Callable[[Ids], bool], overall: Estimate, rollouts: int, advance: Callable[[int], object]
 ) -> list[TurningPoint]:
     """Find the turning points of a finished sampling search, the most important first.
 
     The search's own samples only suggest candidates. Each candidate is then tested with `rollouts` fresh samples from
-    just before its token, and as many from just after it. `advance` is called with 1 after each set of samples.
+    just before its token, and as many from just after it. The odds before the first token are the search's `overall`
+    ones. `advance` is called with 1 after each set of samples.
     """
     record = branch.record
     chances, counts = sampled(record)
     candidates = _candidate_prefixes(counts, passes)
-    estimates: dict[Ids, Estimate] = {}
+    estimates: dict[Ids, Estimate] = {record.steering.force: overall}
     for tokens in candidates:
         if tokens in chances:  # a finished text, whose outcome is certain
             value = float(passes(tokens))
