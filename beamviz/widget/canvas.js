@@ -45,6 +45,10 @@ function askForPlotly(model) {
   model.send({ type: "plotly" });
 }
 
+function sendText(field) {
+  if (field.matches("input[type=text], textarea")) field.dispatchEvent(new Event("change", { bubbles: true }));
+}
+
 function listenToKeys(model, root) {
   root.tabIndex = 0;
   const onKey = (event) => {
@@ -56,7 +60,7 @@ function listenToKeys(model, root) {
     root.toggleAttribute("data-lm-suppress-shortcuts", !isChord);
     if (isEnter && !isChord && !event.shiftKey && target.matches("input, textarea")) {
       event.preventDefault();
-      target.dispatchEvent(new Event("change", { bubbles: true }));
+      sendText(target);
       const row = target.closest(".bv-setting") ? root.querySelector(".bv-unapplied") : target.closest(".bv-row:has(button)");
       row?.querySelector("button")?.click();
     }
@@ -89,6 +93,8 @@ function listenToKeys(model, root) {
   // Python learns of an edit, and marks it, only when the field loses focus. Until then it is marked from here.
   const markTyping = ({ type, target }) => target.closest(".bv-setting")?.classList.toggle("bv-typing", type === "input");
   for (const type of ["input", "change", "focusout"]) root.addEventListener(type, markTyping, { capture: true, signal });
+  // The browser reports no change if a field is left with the text that it had on entry, even if Enter sent another.
+  root.addEventListener("focusout", ({ target }) => sendText(target), { capture: true, signal });
   return () => listeners.abort();
 }
 

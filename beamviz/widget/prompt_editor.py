@@ -15,6 +15,7 @@ from beamviz.widget.controls import RunAction, button, row, set_class, set_shown
 
 Message = dict[str, Any]
 
+_EMPTY: list[Message] = [{"content": ""}]
 _CHARACTERS_PER_ROW = 48  # a guess, for browsers that do not fit a field to its text
 
 
@@ -28,8 +29,9 @@ class PromptEditor:
     def __init__(self, run_action: RunAction, on_edit: Callable[[], None]) -> None:
         self._run_action = run_action
         self._on_edit = on_edit
-        self._original: list[Message] = [{"content": ""}]
-        self._draft = self._original
+        self._original = self._draft = _EMPTY
+        self._owner: object = None
+        self._put_aside: dict[object, tuple[list[Message], list[Message], Vocabulary | None]] = {}
         # It is set if the text already holds the tokenizer's special tokens, which must then not be added again.
         self._exact_vocabulary: Vocabulary | None = None
         self._turns: list[w.Textarea] | None = None  # they are built only while the editor is shown
@@ -56,8 +58,15 @@ class PromptEditor:
         ids = vocabulary.encode(f" {text}" if vocabulary.trims else text, start=False)
         return {"input_ids": ids, "attention_mask": [1] * len(ids)}
 
-    def fill(self, record: Record, has_model: bool) -> None:
-        """Show another prompt. An edit that has not been applied is kept, if it could be applied to this one."""
+    def fill(self, record: Record, has_model: bool, owner: object = None) -> None:
+        """Show another prompt. An edit that has not been applied is kept, if it could be applied to this one.
+
+        An edit belongs to its `owner`, such as one row of a capture, and comes back when that is shown again.
+        """
+        if owner is not self._owner:
+            self._put_aside[self._owner] = self._original, self._draft, self._exact_vocabulary
+            self._original, self._draft, self._exact_vocabulary = self._put_aside.pop(owner, (_EMPTY, _EMPTY, None))
+            self._owner = owner
         prompt = record.prompt
         messages = prompt.messages or [{"content": prompt.text}]
         is_text = prompt.is_all_text or (bool(prompt.messages) and all(map(_is_all_text, messages)))

@@ -18,6 +18,7 @@ from beamviz.render.answers import answer_html, every_answer
 from beamviz.render.sentences.branches import branch_names
 from beamviz.search.reruns import can_rerun_from_start
 from beamviz.text.code import as_keywords, brief
+from beamviz.text.html import text_html
 from beamviz.text.words import count, quote
 from beamviz.widget import panels
 from beamviz.widget.attributions import AttributionPanel, FlipPanel
@@ -36,6 +37,7 @@ from beamviz.widget.controls import (
 )
 
 _APPLY = "Apply this fix"
+_SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z“])(?![^“]*”)")  # but not inside a quoted text
 
 
 class WhyNotForm(Part):
@@ -74,8 +76,7 @@ class WhyNotForm(Part):
         self._shown = wanted
         set_shown(self._clear, wanted is not None)
 
-        answer = "" if wanted is None else f"{wanted.verdict.replace('_', ' ').capitalize()}. {wanted}"
-        self.answer.value = panels.block("bv-answer", answer)
+        self.answer.value = "" if wanted is None else _answer_html(wanted)
         self._fixes.show(view_model.record, [] if wanted is None else self._suggestions(wanted))
 
     def _suggestions(self, wanted: Explanation) -> list[Suggestion]:
@@ -183,12 +184,11 @@ class ForceForm(Part):
 
     def __init__(self, shared: Shared) -> None:
         super().__init__(shared)
-        self.text = text_field("a continuation of the selected token or the best beam")
+        self.text = text_field("a continuation, with its leading space")
         self._look_alikes: dict[Record, str] = {}
         self._report = w.HTML()
-        force = button(
-            "Fork with this text", self._run_action, self._force, "At the end of a search, it begins the output"
-        )
+        tooltip = "Continue the selected token or the best beam. At the end of a search, begin the output"
+        force = button("Fork with this text", self._run_action, self._force, tooltip)
         tooltip = "Mark with ≈ the beams in nearly the same state as a better one"
         alike = button("Mark look-alike beams", self._run_action, self._mark_look_alikes, tooltip)
         self.widget = w.VBox([row(styled(self.text, "bv-line"), force, alike), self._report])
@@ -239,6 +239,13 @@ class AskTab(Part):
         state = "" if view_model.has_model else " open"
         summary = f"<summary>{count(len(answers), 'earlier answer')}</summary>"
         self._others.value = f'<details class="bv-saved"{state}>{summary}{blocks}</details>' if answers else ""
+
+
+def _answer_html(wanted: Explanation) -> str:
+    """Write the verdict in bold, and each sentence as a paragraph below it."""
+    verdict = wanted.verdict.replace("_", " ").capitalize()
+    sentences = " ".join(f"<div>{text_html(each, 'bv-words')}</div>" for each in _SENTENCE_END.split(wanted.sentence))
+    return f'<div class="bv-answer"><b>{verdict}.</b> {sentences}</div>'
 
 
 def _heading(words: str) -> w.HTML:

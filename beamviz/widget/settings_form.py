@@ -154,7 +154,7 @@ class SettingsForm:
             field.disabled = not has_model
             field.value = values[name] if field.disabled else edits.get(name, values[name])
         self._filled = values
-        self.prompt.fill(record, has_model)
+        self.prompt.fill(record, has_model, owner=self._view_model.branches[0])
         self._model.value = panels.model(record)
         self._table.value = panels.execution(record) + settings_table(record)
         self._record = record

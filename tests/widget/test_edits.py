@@ -35,6 +35,20 @@ def test_an_edit_is_marked_until_it_is_applied_or_undone(lab, page):
     expect(page.locator(".bv-answer")).to_contain_text("The smallest width")
 
 
+def test_a_field_can_be_typed_back_to_what_it_held_before_enter(lab, page):
+    lab.open(page, TABLE)
+    prompt = page.get_by_placeholder("prompt")
+    prompt.click()
+    page.keyboard.press("End")
+    page.keyboard.type(" a")
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("branch").locator("option")).to_have_count(2)
+    page.keyboard.press("Backspace")
+    page.keyboard.press("Backspace")
+    page.keyboard.press("Tab")
+    expect(page.locator(".bv-unapplied")).to_contain_text("Not applied yet: prompt.")
+
+
 def test_every_question_is_about_the_edited_prompt(lab, page):
     sampling = "num_beams=1, do_sample=True, num_return_sequences=20, seed=0, max_new_tokens=1"
     lab.open(page, TABLE.replace("on_table()", f"on_table({sampling})"))

@@ -4,7 +4,7 @@ import ipywidgets as w
 import pytest
 
 import beamviz
-from tests.support import scripts, stand_in
+from tests.support import scripts, stand_in, tiny
 from tests.support.tiny import on_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::beamviz.NoticeWarning")
@@ -55,6 +55,20 @@ def test_fixing_one_cause_leaves_the_other_and_fixes_add_up(pretrained, label):
     for row in (1, 0):
         explorer._on_event({"type": "click", "target": f"row:{row}"})
     assert explorer.search is fixed
+
+
+def test_an_edit_of_the_prompt_stays_with_its_row():
+    with beamviz.capture([f" w{number}" for number in range(24)]) as runs:
+        tiny.model("gpt2").generate(scripts.torch.tensor([[4, 5], [6, 7]]), max_new_tokens=2)
+    explorer = opened(runs)
+    [field] = [each for each in in_view(explorer) if getattr(each, "placeholder", None) == "prompt"]
+    field.value = "w8"
+    explorer._on_event({"type": "click", "target": "row:1"})
+    assert field.value.endswith("w7")
+    assert "Not applied yet" not in words(explorer)
+    explorer._on_event({"type": "click", "target": "row:0"})
+    assert field.value == "w8"
+    assert "Not applied yet: prompt." in words(explorer)
 
 
 def test_the_causes_can_be_looked_for_again_after_a_failure(monkeypatch):
