@@ -6,8 +6,6 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
-import numpy as np
-
 
 @dataclass(eq=False)
 class Truncation:
@@ -39,5 +37,6 @@ class Truncation:
     def note_extractor(self, extractor: Any, arguments: Mapping[str, Any], result: Any) -> None:
         """Note whether a call to Whisper's feature extractor gave fewer frames than a clip has."""
         audio = arguments["raw_speech"]
-        longest = max(map(len, audio)) if np.ndim(audio[0]) else len(audio)
+        is_batch = isinstance(audio[0], list | tuple) or getattr(audio[0], "ndim", 0) > 0
+        longest = max(map(len, audio)) if is_batch else len(audio)
         self.has_cut_audio = longest // extractor.hop_length > len(result["input_features"][0][0])
