@@ -67,7 +67,7 @@ def test_other_kinds_of_adapter_leave_a_shared_base_alone(kind, method, tmp_path
 
 def test_the_command_line(tmp_path):
     model, tokenizer = save_adapter(tmp_path)
-    inside = answer(model, tokenizer, [user("a")])[1:]
+    inside = answer(model, tokenizer, [user("a")])[-2:]
     rows = [{"messages": [user("a"), assistant(inside)]}, {"prompt": "a", "completion": inside}]
     (tmp_path / "rows.jsonl").write_text(json_lines(rows))
     arguments = ["audit", str(tmp_path / "adapter"), str(tmp_path / "rows.jsonl"), "--chat", "-b", "1", "-n", "5"]

@@ -117,7 +117,7 @@ class Diagnosis:
                 self.conclude(replace(own, is_cause=False, rerun=None))
 
 
-def _order(conclusion: Conclusion) -> tuple[int, int]:
-    if conclusion.is_cause:
-        return 0, conclusion.suspect.stage
-    return 1 if conclusion.is_workaround else 2, 0
+def _order(conclusion: Conclusion) -> tuple[int, ...]:
+    if conclusion.is_cause:  # a setting without effect has spoiled nothing, so it comes after the other causes
+        return 0, conclusion.suspect.kind == "idle_rule", conclusion.suspect.stage
+    return (1 if conclusion.is_workaround else 2,)
