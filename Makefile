@@ -3,7 +3,7 @@ TORCH := torch==2.13.0
 # Every dependency and extra at the oldest version that pyproject.toml declares.
 OLDEST := $(shell sed -n '/^dependencies/,/^test = /p' pyproject.toml | grep -o '"[a-z-]*>=[0-9.]*' | tr -d '"' | sed 's/>=/==/')
 OLDEST_TORCH := $(patsubst torch==%,%,$(filter torch==%,$(OLDEST)))
-QUICK := not hub and not browser and not slow and not servers
+QUICK := not (hub or browser or servers or more or slow)
 VERSION_TESTS := tests/backends/test_parity.py tests/capturing/test_capture.py tests/strategies/test_choices.py \
 	tests/record tests/auditing/test_tables.py tests/render/test_answers.py tests/widget/test_findings.py \
 	tests/widget/test_opening.py::test_ipywidgets_7_in_the_classic_notebook \
@@ -18,7 +18,7 @@ test: .venv/ready
 	.venv/bin/pytest -n 2 -m "$(QUICK)" $(or $(ARGS),tests)
 
 test-more: .venv/ready
-	.venv/bin/pytest -n 2 -m "(hub or browser or servers) and not slow"
+	.venv/bin/pytest -n 2 -m "(hub or browser or servers or more) and not slow"
 
 test-slow: .venv/ready
 	.venv/bin/pytest -n 2 -m slow tests

@@ -154,6 +154,7 @@ def test_an_option_after_the_script_gets_a_hint_and_an_unknown_name_is_refused(c
     assert "'nonsense'" in str(check("--ignore", "nonsense", "evaluation.py").exception)
 
 
+@pytest.mark.more
 def test_a_model_that_the_script_drops_is_freed_and_its_rows_are_still_reported(check):
     code = """
 import gc, weakref

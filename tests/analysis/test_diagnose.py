@@ -237,6 +237,7 @@ def test_stateful_processor():
     assert finding(search(1), "stateful_processor") is None
 
 
+@pytest.mark.more
 def test_rounding_is_a_cause_only_where_float32_removes_a_symptom():
     model, differing = tiny.build("llama"), 0
     head = model.lm_head.weight.data

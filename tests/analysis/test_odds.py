@@ -9,6 +9,7 @@ import pytest
 import beamviz
 from beamviz import Search
 from tests.support import tiny
+from tests.support.seeds import more
 from tests.support.tiny import on_table
 
 SAMPLING = {"num_beams": 1, "do_sample": True}
@@ -43,7 +44,7 @@ def test_the_bounds_hold_and_meet_given_budget(seed):
     assert widths[0] > 0.01 > 1e-5 > widths[-1]
 
 
-@pytest.mark.parametrize(("sharpness", "budget"), [(0.5, 0), (1.5, 0), (1.5, 10)])
+@pytest.mark.parametrize(("sharpness", "budget"), [more(0.5, 0), more(1.5, 0), (1.5, 10)])
 def test_the_estimate_is_unbiased_covers_and_beats_counting(sharpness, budget):
     model = tiny.random_table(2, sharpness=sharpness)
     trials = 200

@@ -18,6 +18,7 @@ from beamviz import Search
 from beamviz.analysis.expected import read_expected
 from beamviz.analysis.wanted import unwritten
 from tests.support import tiny
+from tests.support.seeds import more
 from tests.support.tiny import DISTILGPT2, GERMAN, T5, on_table
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -106,7 +107,7 @@ def test_every_decoded_form_of_the_output_is_found(kind):
             assert search.why_not(wanted).verdict == "found", (seed, wanted)
 
 
-@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece", "word_list"])
+@pytest.mark.parametrize("kind", ["byte_level", more("sentencepiece"), "word_list"])
 def test_a_changed_text_falls_where_it_was_changed(kind):
     for seed in range(60):
         rng = random.Random(seed)

@@ -8,12 +8,13 @@ from beamviz import Search
 from beamviz.backends.hf.adapters import foreign_hooks
 from tests.support import tiny
 from tests.support.models import METHODS, adapted
+from tests.support.seeds import more
 
 
 @pytest.mark.parametrize(
     ("kind", "method"), [("llama", name) for name in METHODS] + [("t5", name) for name in list(METHODS)[:3]]
 )
-@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("width", [more(1), 3])
 def test_equal_to_its_own_generate(width, kind, method, tmp_path):
     model, settings = adapted(kind, method), {"num_beams": width, "max_new_tokens": 7, "suppress_tokens": [2]}
     search = Search(model, [4, 5, 6], **settings).run()

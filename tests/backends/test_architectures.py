@@ -32,6 +32,7 @@ NAMES = [
     if os.environ.get("BEAMVIZ_SWEEP") == "all" or name.startswith(ODD) or zlib.crc32(name.encode()) % 8 == 0
 ]
 PATHS = []
+pytestmark = pytest.mark.more
 
 
 def generated(model, inputs, width):

@@ -10,6 +10,7 @@ import beamviz
 from beamviz import Search, Server, ServerError
 from beamviz.backends.server import connection
 from tests.support import stand_in, tiny
+from tests.support.seeds import more
 from tests.support.stand_in import END, TOKENIZER, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore::beamviz.NoticeWarning")
@@ -236,7 +237,7 @@ def test_a_server_is_refused_for_what_it_turns_out_to_lack():
 
 
 @every_kind
-@pytest.mark.parametrize("fault", [429, 503, 307, "timeout", "dropped", "not JSON", "wrong shape"])
+@pytest.mark.parametrize("fault", [429, 503, 307, more("timeout"), "dropped", "not JSON", "wrong shape"])
 def test_a_failed_request_leaves_the_last_whole_step(kind, fault):
     expected = Search(stand_in.model(), "The cat", TOKENIZER, num_beams=3, max_new_tokens=5).run()
     with serving(kind) as served:

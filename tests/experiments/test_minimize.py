@@ -18,7 +18,7 @@ from beamviz.search import RerunFailed
 from beamviz.widget.view_model import ViewModel
 from tests.support import stand_in, tiny
 from tests.support.scripts import WORDS, captured, counting_model
-from tests.support.seeds import seeds
+from tests.support.seeds import more, seeds
 from tests.support.stand_in import TOKENIZER, client_of, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -56,7 +56,7 @@ def rules_against(tokens):
     }
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", more("t5")])
 @pytest.mark.parametrize("seed", seeds(3, 8))
 def test_the_causes_are_exactly_the_planted_mistakes(kind, seed):
     rng, model = random.Random(seed), tiny.model(kind)

@@ -9,6 +9,7 @@ from beamviz.backends.hf import session
 from beamviz.backends.hf.padded_batch import PaddedBatch
 from beamviz.backends.hf.tree_attention import planning
 from tests.support import tiny
+from tests.support.seeds import more
 from tests.support.settings import STRATEGIES
 
 EXACTLY = {"max_new_tokens": 8, "min_new_tokens": 8}
@@ -119,7 +120,7 @@ def test_one_stateful_processor_serves_many_searches():
     assert [search.results[0].tokens for search in run_all(searches)] == [tuple(range(4, 12))] * 2
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "t5", "bloom"])
+@pytest.mark.parametrize("kind", ["gpt2", more("t5"), more("bloom")])
 def test_an_audit_row_is_the_same_whatever_its_neighbours(kind):
     rows = [([3 + n % 20] * (1 + n % 4), [4 + n % 7, 5]) for n in range(12)]
     table = beamviz.audit(tiny.model(kind), rows, num_beams=[1, 3], max_new_tokens=6, progress=False).to_dataframe()

@@ -156,6 +156,7 @@ def test_an_interrupt_leaves_the_last_whole_step(kind, where, error, monkeypatch
     tiny.assert_same(search.run().results, tiny.generated(model, [4, 5, 6], **settings))
 
 
+@pytest.mark.more
 def test_limits_lie_above_real_use():
     wide = Search(tiny.random_table(0, vocab=20), [1], num_beams=256, max_new_tokens=5).run()
     long = Search(tiny.random_table(0), [1], num_beams=2, max_new_tokens=2048).run()

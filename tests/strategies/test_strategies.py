@@ -12,6 +12,7 @@ import pytest
 from beamviz import Search
 from beamviz.strategies import BeamSearch
 from tests.support import DATA, tiny
+from tests.support.seeds import more
 from tests.support.tiny import on_table
 
 RECORDED = json.loads((DATA / "transformers4.json").read_text())
@@ -39,7 +40,7 @@ def assert_as_recorded(search, case):
         tiny.assert_same(search.results[:1], expected)
 
 
-@pytest.mark.parametrize("fast", [False, None])
+@pytest.mark.parametrize("fast", [more(False), None])
 @pytest.mark.parametrize("family", ["num_beam_groups", "force_words_ids"])
 def test_tiny_models_match_transformers_4(family, fast):
     cases = [case for case in RECORDED if case["model"] in tiny.CONFIGS and family in case["settings"]]
