@@ -46,8 +46,11 @@ class ServerDraws(Draws):
             self._cache.connection.together(write, missing)
         return [self._next[row, attempt, tokens] for row, tokens in prefixes]
 
-    def follow(self, row: int, completion: Completion, *, is_passed: bool) -> None:
-        """Make a row write a text that the user's own request returned. With `is_passed`, another goes on from it."""
+    def follow(self, row: int, completion: Completion, *, is_continued: bool) -> None:
+        """Make a row write a text that the user's own request returned.
+
+        `is_continued` says that another sample of the same reply begins with this text and is longer.
+        """
         api, tokens = self._cache.api, completion.tokens or ()
         # llama-server leaves out a token that ends inside a character, and gives its bytes to the next.
         if api.vocab_size is not None and (completion.length != len(tokens) or any(each.id is None for each in tokens)):
@@ -61,7 +64,7 @@ class ServerDraws(Draws):
             again = self._complete(row, (), 0)  # one request may give all that would otherwise take one for each token
             if self._tells_more(again, completion.text):
                 completion = again
-        self._add(row, (), completion, is_passed=is_passed)
+        self._add(row, (), completion, is_continued=is_continued)
 
     def _tells_more(self, again: Completion, received: str) -> bool:
         """Whether a repeat of the user's request, which has no stop strings, holds the tokens of the text received.
@@ -82,7 +85,7 @@ class ServerDraws(Draws):
         limit = self._max_steps - len(before)
         return self._cache.complete(self._prompt, before, self._sampler, self._seed(row, attempt), limit)
 
-    def _add(self, row: int, before: Ids, completion: Completion, attempt: int = 0, is_passed: bool = False) -> None:
+    def _add(self, row: int, before: Ids, completion: Completion, attempt: int = 0, is_continued: bool = False) -> None:
         vocabulary = self._cache.vocabulary
         text = before + self._cache.add_text(self._prompt, before, completion)
         if completion.tokens is None:
@@ -96,7 +99,7 @@ class ServerDraws(Draws):
             self.ends[text] = End.EOS
         elif end := self._unreported_end(text, is_needed=text == before):
             text += end
-        elif is_passed:  # an end at these tokens would end the other row too
+        elif is_continued:  # an end at these tokens would end the other row too
             text += self._tokens_of(text, self._likeliest_stop(text))
         else:
             self.ends[text] = End.STOP_STRING
@@ -109,7 +112,10 @@ class ServerDraws(Draws):
         return split(self._cache, self._prompt, before, text)
 
     def _likeliest_stop(self, text: Ids) -> str:
-        """A reply does not tell which stop string ended it. Take the one that the likeliest next token begins."""
+        """Guess which stop string ended a text, from the first characters of the likeliest next tokens.
+
+        A reply does not tell which one it was.
+        """
         pieces = map(self._cache.vocabulary.name, self._cache.after(self._prompt, text).top)
         stops = self._settings.stops
         return next((stop for piece in pieces for stop in stops if stop[:1] == piece[:1]), stops[0])

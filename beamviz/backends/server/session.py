@@ -96,10 +96,10 @@ class ServerSession(Session, Runner):
         """Make the rows of a search with one beam write the texts that the user's own request returned."""
         assert self.draws is not None
         for row, completion in enumerate(completions):
-            is_passed = any(
+            is_continued = any(
                 other.text.startswith(completion.text) and other.text != completion.text for other in completions
             )
-            self.draws.follow(row, completion, is_passed=is_passed)
+            self.draws.follow(row, completion, is_continued=is_continued)
 
     def batch_key(self, request: Request) -> Hashable:
         return self._cache

@@ -73,10 +73,9 @@ def causes_summary(found: RunCauses) -> str:
         text = quote(output_of(found.improvement.reruns[0]))
         sentences.append(f"With the same {listed(undone)}, the two agree for longer, and the rerun writes {text}.")
     sentences.append(other_differences(differences))
-    if found.fix is None and (
-        of_model := [each for each in differences if each.part == "model" and each.effect == NOT_TRIED]
-    ):
-        sentences.append(described(of_model))
+    untried_of_model = [each for each in differences if each.part == "model" and each.effect == NOT_TRIED]
+    if untried_of_model and found.fix is None:
+        sentences.append(described(untried_of_model))
     if found.has_only_checksums and found.fix is None:
         sentences.append("Only the checksums of the other run's tensors are known, so they cannot be put back.")
     return " ".join(filter(None, sentences))
