@@ -5,14 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 import urllib.error
-import urllib.request
 from importlib.metadata import version
 
 import pytest
 
 from tests.support import ROOT
+from tests.support.waiting import fetch, wait_for_jupyter
 
 pytestmark = pytest.mark.hub
 MAIN_JOB = """
@@ -75,14 +74,9 @@ def assert_the_tour_is_served(python, folder):
     with (folder / "log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
     try:
-        for _ in range(900):
-            if "?token=" in (folder / "log").read_text() or server.poll() is not None:
-                break
-            time.sleep(0.1)
-        (info,) = (json.loads(file.read_text()) for file in (folder / "runtime").glob("jpserver-*.json"))
+        info = wait_for_jupyter(server, folder / "runtime", folder / "log")
         assert info["url"].startswith("http://127.0.0.1:")
         assert info["token"] in (folder / "log").read_text()
-        fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
         with fetch(f"{info['url']}api/contents?token={info['token']}") as listing:
             assert {"tour.ipynb", "clip.flac"} <= {entry["name"] for entry in json.load(listing)["content"]}
         with pytest.raises(urllib.error.HTTPError, match="403"):

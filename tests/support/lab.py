@@ -7,13 +7,13 @@ import secrets
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import nbformat
 from playwright.sync_api import sync_playwright
 
 from tests.support import ROOT
+from tests.support.waiting import wait_for_jupyter
 
 _QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 _SETTINGS = {
@@ -113,18 +113,7 @@ def jupyter_lab(folder):
             [sys.executable, "-m", "jupyterlab", *options], cwd=folder, env=environment, stdout=log, stderr=log
         )
     try:
-        yield Lab(folder, _wait_for_url(server, home / "runtime", folder / "lab.log"), token, server.pid)
+        yield Lab(folder, wait_for_jupyter(server, home / "runtime", folder / "lab.log")["url"], token, server.pid)
     finally:
         server.terminate()
         server.wait(30)
-
-
-def _wait_for_url(server, runtime, log):
-    for _ in range(600):
-        if server.poll() is not None:
-            break
-        for info in runtime.glob("jpserver-*.json"):
-            with contextlib.suppress(json.JSONDecodeError):
-                return json.loads(info.read_text())["url"]
-        time.sleep(0.1)
-    raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")

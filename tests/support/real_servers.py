@@ -6,11 +6,10 @@ import os
 import shutil
 import socket
 import subprocess
-import time
-import urllib.request
 from pathlib import Path
 
 from tests.support import ROOT
+from tests.support.waiting import wait_until_it_answers
 
 
 def find_program(name):
@@ -115,19 +114,8 @@ def _running(command, environment, url, health, folder):
     with log.open("w") as file:
         process = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
     try:
-        _wait_until_ready(process, url + health, log)
+        wait_until_it_answers(process, url + health, log)
         yield url
     finally:
         process.terminate()
         process.wait(30)
-
-
-def _wait_until_ready(process, url, log):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    for _ in range(1200):
-        if process.poll() is not None:
-            break
-        with contextlib.suppress(OSError), opener.open(url, timeout=5):
-            return
-        time.sleep(0.1)
-    raise RuntimeError(f"The server did not start:\n{log.read_text()}")
