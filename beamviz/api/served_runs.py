@@ -19,6 +19,7 @@ from beamviz.backends.server.api import ServerApi
 from beamviz.backends.server.backend import ServerBackend
 from beamviz.backends.server.completion import Completion
 from beamviz.backends.server.connection import RequestCount, address_of
+from beamviz.backends.server.endings import GUESSED_ENDING, likeliest_endings
 from beamviz.backends.server.prefixes import PrefixCache
 from beamviz.backends.server.server import Server, captured_server
 from beamviz.backends.server.session import ServerSession
@@ -36,11 +37,14 @@ from beamviz.capturing.openai_requests import (
 from beamviz.record.archive import encode_value
 from beamviz.record.record import CapturedOutput, Prompt
 from beamviz.record.step import NO_STATE
-from beamviz.search import Branch
+from beamviz.record.vocabulary import Ids
+from beamviz.search import Branch, run
+from beamviz.search.scoring import logits_along
 from beamviz.text.words import quote
 
 #: Where a reply has no tokens, pieces of about their length stand in: up to four letters, or one CJK character.
 _PIECE = re.compile(r"\s*[^\W\u2e80-\ud7ff]{1,4}|\s*\S|\s+")
+_LISTED = 100  # how many of a local model's likeliest tokens may have ended a logged text
 _NO_LOG_PROBS = "Its response has no log-probabilities."
 
 
@@ -213,7 +217,11 @@ def _open_on(cache: PrefixCache, call: ServedCall, completions: list[Completion]
     if request.get("temperature") is None:
         del keywords["do_sample"]  # that is then the server's default
     branch = Branch.create(backend, read_prompt(request), keywords)
-    cast(ServerSession, branch.session).follow(completions[: branch.plan.width])
+    draws = cast(ServerSession, branch.session).draws
+    assert draws is not None
+    draws.follow(completions[: branch.plan.width])
+    if draws.has_guessed_an_ending:
+        branch.record.notice(GUESSED_ENDING)
     for name in ignored:
         branch.record.notice(f"The request has {name}, which {cache.api.kind} ignores at this endpoint.")
     for notice in call.notices:
@@ -235,12 +243,10 @@ def _open_locally(backend: Backend, call: ServedCall, completions: list[Completi
             raise ValueError(f"Its request has {name}, which transformers does not have.")
     if keywords["do_sample"]:
         keywords.setdefault("top_k", 0)  # a request without one does not ask for the 50 of transformers
-    setup = Branch.create(backend, given, keywords | {"max_new_tokens": 1}).setup
-    texts = []
-    for completion in completions if keywords["do_sample"] else completions[:1]:
-        ids = backend.vocabulary.encode(completion.text, start=False)
-        lacks_end = completion.has_ended and not keywords.get("stop_strings") and set(ids[-1:]).isdisjoint(setup.eos)
-        texts.append([*ids, *setup.eos[:1]] if lacks_end or not ids else ids)
+    opened = Branch.create(backend, given, keywords | {"max_new_tokens": 1})
+    setup = opened.setup
+    endings = [_tokenize_with_end(opened, each) for each in (completions if keywords["do_sample"] else completions[:1])]
+    texts = [likeliest for likeliest, *_ in endings]
     longest = max(map(len, texts))
     room = (setup.context or 2**31) - len(setup.prompt.start)
     limit = read_limit(call.request, completions).value
@@ -250,7 +256,25 @@ def _open_locally(backend: Backend, call: ServedCall, completions: list[Completi
     captured = CapturedOutput(np.array(rows, np.int64), 0, 1, NO_STATE, is_logged=True)
     branch = Branch.create(backend, replace(given, captured=captured), keywords)
     branch.record.notice(f"The text is the logged one, and the prompt's template and all scores are {backend.name}'s.")
+    if keywords["do_sample"] and any(len(each) > 1 for each in endings):
+        branch.record.notice(GUESSED_ENDING)
     return _finished(branch)
+
+
+def _tokenize_with_end(branch: Branch, completion: Completion) -> list[Ids]:
+    """Tokenize a logged text for a local model, once with each ending that it is likely to have had."""
+    vocabulary, stops, eos = branch.backend.vocabulary, branch.record.settings.stops, branch.setup.eos
+    text = tuple(vocabulary.encode(completion.text, start=False))
+
+    def top_after(tokens: Ids) -> dict[int, float]:
+        [log_probs] = run(logits_along(branch, tokens, 1)).float().log_softmax(-1)
+        top = log_probs.topk(min(_LISTED, len(log_probs)))
+        return dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+
+    if text and (not completion.has_ended or text[-1] in eos):
+        return [text]
+    endings = likeliest_endings(text, 0, stops, eos, vocabulary, top_after) if stops else []
+    return endings or [text if stops and text else (*text, *eos[:1])]
 
 
 def _finished(branch: Branch) -> Search:

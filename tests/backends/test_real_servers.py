@@ -133,6 +133,14 @@ def test_a_stop_string_is_the_cause_wherever_in_a_token_it_begins(llama, stop):
     assert [each.setting for each in runs[0].diagnose("Paris") if each.is_cause] == ["stop_strings"]
 
 
+@pytest.mark.parametrize("stop", ["Paris", "ari", "The"])
+def test_an_unseeded_sample_ends_in_the_token_that_holds_its_stop_string(llama, stop):
+    greedy, _ = captured(llama, stop=[stop], max_tokens=12)
+    runs, _ = captured(llama, temperature=1.0, extra_body={"top_k": 1}, stop=[stop], max_tokens=12)
+    assert runs[0].results[0].tokens == greedy[0].results[0].tokens
+    assert (runs[0].results[0].finish_reason, runs[0].notices) == ("stop_string", ())
+
+
 def test_a_sample_goes_on_past_the_place_where_a_stop_string_ended_another(llama):
     runs, received = captured(llama, temperature=1.0, n=4, seed=1, stop=["."], max_tokens=12, extra_body={"top_k": 40})
     assert any(one != other and one.startswith(other) for one in received for other in received)

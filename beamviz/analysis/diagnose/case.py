@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -83,7 +83,11 @@ class Case:
             "call", Call(branch, lambda rerun: len(rerun.steps) > len(record.steps) and _is_stuck(rerun))
         )
         options["choices"] = options.get("choices") or choices_of(record.settings)
-        return cls(branch.backend, record.prompt, record.settings, _outputs_of(branch), branch, **options)
+        outputs = _outputs_of(branch)
+        original = options["call"].branch.record
+        if original.execution.is_served or (original.prompt.captured and original.prompt.captured.is_logged):
+            outputs = [replace(each, text=record.settings.before_stop(each.text)) for each in outputs]
+        return cls(branch.backend, record.prompt, record.settings, outputs, branch, **options)
 
     @classmethod
     def to_diagnose(
@@ -326,11 +330,10 @@ def _read_outputs(record: Record, ends: Mapping[tuple[int, ...], str | None]) ->
     after_rules = dict(own)
     for step in record.steps:
         after_rules.update(step.entries[np.isin(step.entries["fate"], SURVIVING)][["key", "gain"]].tolist())
-    as_received = record.settings.before_stop if record.execution.is_served else str
     return {
         tokens: Output(
             tokens,
-            as_received(record.vocabulary.text(tokens)),
+            record.vocabulary.text(tokens),
             ends[tokens],
             tuple(own[key] for key in path),
             tuple(after_rules[key] for key in path),

@@ -8,7 +8,6 @@ from torch import Tensor
 from beamviz.backends.protocol import Backend, Fingerprint, LazyLogits, Runner, SearchSetup, ServedPrompt, Session
 from beamviz.backends.requests import Request, TextRequest
 from beamviz.backends.server.api import no_server
-from beamviz.backends.server.completion import Completion
 from beamviz.backends.server.draws import ServerDraws
 from beamviz.backends.server.prefixes import PrefixCache
 from beamviz.backends.server.splitting import split, with_likelier_start
@@ -91,15 +90,6 @@ class ServerSession(Session, Runner):
         if may_add_space:
             text = with_likelier_start(self._cache, self._prompt, text)
         return split(self._cache, self._prompt, before, text)
-
-    def follow(self, completions: Sequence[Completion]) -> None:
-        """Make the rows of a search with one beam write the texts that the user's own request returned."""
-        assert self.draws is not None
-        for row, completion in enumerate(completions):
-            is_continued = any(
-                other.text.startswith(completion.text) and other.text != completion.text for other in completions
-            )
-            self.draws.follow(row, completion, is_continued=is_continued)
 
     def batch_key(self, request: Request) -> Hashable:
         return self._cache
