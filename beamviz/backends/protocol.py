@@ -160,6 +160,10 @@ class ServedPrompt:
         """Whether the prompt filled the whole context. A server that answers all the same has cut it."""
         return self.length is not None and self.context is not None and self.length >= self.context
 
+    def is_filled_by(self, written: int) -> bool:
+        """Whether a text of so many tokens takes up exactly the room that the prompt leaves."""
+        return self.length is not None and self.length + written == self.context
+
 
 class Draws(Protocol):
     """Chooses the tokens of a search with one beam, as a server does with a sampler that beamviz cannot look into."""

@@ -20,6 +20,7 @@ ORIGINS = {
     "default": "generate's default",
     "beamviz": "beamviz's default",
 }
+MORE_CONTEXT = "Raise the server's context length (in Ollama, num_ctx), or shorten the prompt."
 
 
 def token_words(record: Record, tokens: Sequence[int]) -> str:
@@ -89,3 +90,8 @@ def _earlier_ngram(record: Record, rule: str, size: int, tokens: Sequence[int]) 
     after = record.vocabulary.spell(earlier[end : end + 2], start=False)
     context = f"{before}[{ngram}]{after}".lstrip()
     return f" ({quote(ngram)} is already in {where}: {quote(context)})"
+
+
+def full_context_words(context: int | None) -> str:
+    """Say that a server had no room for more text."""
+    return f"The prompt and the text fill the server's context of {context:,} tokens, which cut the text off."

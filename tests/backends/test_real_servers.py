@@ -165,9 +165,13 @@ def test_what_a_request_leaves_to_the_server_and_what_the_server_ignores(llama):
     assert runs.lines[0].problem is None
 
 
-def test_a_full_context_is_blamed_and_not_the_limit(gguf_file):
+def test_a_full_context_is_blamed_and_not_the_limit(gguf_file, search_with):
+    question = "apple " * 215 + "What is the capital of France?"
+    local = search_with(NAME, [{"role": "user", "content": question}], **GREEDY)
     with real_servers.llama_server(gguf_file, "-c", "256", "-np", "1") as url:
-        runs, _ = captured(url, "apple " * 215 + "What is the capital of France?", max_tokens=30)
-        [cause] = runs[0].diagnose()
-    assert cause.is_cause
-    assert "fill the server's context of 256 tokens" in cause.sentence
+        for limit in (30, openai.omit):
+            runs, _ = captured(url, question, max_tokens=limit)
+            [cause] = runs[0].diagnose()
+            assert cause.is_cause
+            assert "fill the server's context of 256 tokens" in cause.sentence
+            assert causes(local, runs[0]) == ["cut_off"]

@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from beamviz.analysis.compare.served.calls import ServedComparison, ServedDifference
 from beamviz.analysis.compare.served.disagreement import MOST_BY_ROUNDING, Disagreement
 from beamviz.record.record import Record
-from beamviz.search.phrases import ORIGINS
+from beamviz.search.phrases import MORE_CONTEXT, ORIGINS, full_context_words
 from beamviz.text.code import brief
 from beamviz.text.html import tinted
 from beamviz.text.words import count, quote
@@ -16,7 +16,8 @@ _ADVICE = {
     "prompt": "Give both the same prompt.",
     "template": "Give the server the tokenizer's chat template, or put what is missing into the messages.",
     "tokens": "Check the tokenizer and the special tokens of the served file.",
-    "truncated_prompt": "Raise the server's context length (in Ollama, num_ctx), or shorten the prompt.",
+    "truncated_prompt": MORE_CONTEXT,
+    "cut_off": MORE_CONTEXT,
     "weights": "The server has other weights, or they are quantized too coarsely: try a file with more bits.",
 }
 
@@ -75,6 +76,8 @@ def _evidence(local: Record, served: Record, difference: ServedDifference) -> st
         return _setting(served, difference)
     if difference.numbers is not None:
         return _judgement(difference, difference.numbers)
+    if kind == "cut_off":
+        return full_context_words(difference.served)
     if kind == "truncated_prompt":
         prompt = difference.served
         if prompt.dropped_messages and not prompt.is_cut:

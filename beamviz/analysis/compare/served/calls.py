@@ -18,8 +18,8 @@ class ServedDifference:
     Attributes
     ----------
     kind
-        ``prompt``, ``template``, ``tokens``, ``truncated_prompt``, ``setting``, ``weights``, ``rounding`` or
-        ``unrepeatable``.
+        ``prompt``, ``template``, ``tokens``, ``truncated_prompt``, ``cut_off``, ``setting``, ``weights``,
+        ``rounding`` or ``unrepeatable``.
     local, served
         What each side has: a text, token ids, a number of tokens or a setting's value.
     rerun

@@ -21,7 +21,9 @@ async def compare_served(local: Branch, served: Branch) -> ServedComparison:
     if any(difference.kind == "truncated_prompt" for difference in calls.differences):
         return calls  # the server cannot be given the whole prompt, so nothing after it can be compared
     await make_settings_equal(calls)
-    if not calls.agrees:
+    if _ran_out_of_context(calls):
+        calls.differences.append(ServedDifference("cut_off", True, served=calls.served_prompt().context))
+    elif not calls.agrees:
         await _judge_numbers(calls, prompts_are_equal)
     return calls
 
@@ -37,6 +39,15 @@ async def _repeat_unchanged(calls: ServedComparison) -> None:
     if output_of(again) != output_of(calls.served):
         calls.served = again
         calls.differences.append(ServedDifference("unrepeatable", False, served=output_of(again)))
+
+
+def _ran_out_of_context(calls: ServedComparison) -> bool:
+    """Whether the server wrote the beginning of the local text, and had no room for the rest."""
+    result = calls.served.record.best_result()
+    if calls.agrees or result is None or result.finish_reason != "length":
+        return False
+    is_beginning = output_of(calls.local).startswith(output_of(calls.served))
+    return is_beginning and calls.served_prompt().is_filled_by(len(result.tokens))
 
 
 async def _judge_numbers(calls: ServedComparison, prompts_are_equal: bool) -> None:

@@ -5,11 +5,10 @@ import re
 from collections.abc import Iterator
 
 from beamviz.analysis.diagnose.case import Case
-from beamviz.analysis.diagnose.checks.prompt import MORE_CONTEXT
 from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import Proof, Stage, Suspect
 from beamviz.analysis.diagnose.symptoms import loop_in, repeated_share
-from beamviz.search.phrases import ORIGINS, setting_words
+from beamviz.search.phrases import MORE_CONTEXT, ORIGINS, full_context_words, setting_words
 from beamviz.text.numbers import probability
 from beamviz.text.words import count, quote
 
@@ -96,8 +95,9 @@ def cut_off(case: Case) -> Iterator[Suspect]:
     if case.branch is None:
         yield Suspect("cut_off", evidence, setting=name, proof=Proof.NONE)
         return
-    if (context := _filled_context(case)) is not None:
-        evidence = f"The prompt and the text fill the server's context of {context:,} tokens, which cut the text off."
+    served = case.branch.session.served_prompt() if case.may_run else None
+    if served is not None and served.is_filled_by(len(case.output_ids)):
+        evidence = full_context_words(served.context)
         yield Suspect(
             "cut_off", evidence, MORE_CONTEXT, proof=Proof.MEASURED, explains={Symptom.CUT_OFF, Symptom.UNEXPECTED}
         )
@@ -116,14 +116,6 @@ def cut_off(case: Case) -> Iterator[Suspect]:
         stage=Stage.LIMIT,
         explains={Symptom.UNEXPECTED, Symptom.NOT_A_CHOICE} | (set() if cannot_be_shown else {Symptom.CUT_OFF}),
     )
-
-
-def _filled_context(case: Case) -> int | None:
-    """Give the size of a server's context, if the text was cut off there and before its own limit."""
-    assert case.branch is not None
-    written = len(case.output_ids)
-    served = case.branch.session.served_prompt() if case.may_run and written < case.branch.plan.max_steps else None
-    return served.context if served and served.length and served.context == served.length + written else None
 
 
 def _ends_by_chance(case: Case) -> bool:

@@ -9,10 +9,10 @@ from beamviz.analysis.diagnose.case import Case
 from beamviz.analysis.diagnose.kinds import Symptom
 from beamviz.analysis.diagnose.suspect import ANY_SYMPTOM, Proof, Suspect
 from beamviz.experiments import Edit
+from beamviz.search.phrases import MORE_CONTEXT
 from beamviz.text.numbers import probability
 from beamviz.text.words import count, quote
 
-MORE_CONTEXT = "Raise the server's context length (in Ollama, num_ctx), or shorten the prompt."
 _MUCH_UNKNOWN = 0.1  # of the prompt's tokens
 _UNEXPECTED_SPACE = math.log(0.03)  # where a number may follow, models give a lone space 10% and more
 _FIRST_CJK = "\u2e80"
