@@ -179,11 +179,8 @@ _PATCHES_OF: dict[str, Callable[[Any], list[_Patch]]] = {
     ],
     "transformers.tokenization_utils_base": lambda module: [
         (module.PreTrainedTokenizerBase, "apply_chat_template", _patched_template),
-        (
-            module.PreTrainedTokenizerBase,
-            "__call__",
-            functools.partial(_patched_preprocessor, Truncation.note_tokenizer),
-        ),
+        (module.PreTrainedTokenizerBase, "__call__", _patched_tokenizer),
+        (module.PreTrainedTokenizerBase, "encode", _patched_tokenizer),
     ],
     "transformers.models.whisper.feature_extraction_whisper": lambda module: [
         (
@@ -251,11 +248,16 @@ def _patched_preprocessor(note: Callable[..., None], original: Callable[..., Any
     def preprocess(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
         with suppress(Exception):  # the user's program must go on, whatever form its input has
+            arguments = dict(zip(signature.parameters, (self, *args), strict=False)) | kwargs
             for capture in _captures_of_this_thread():
-                note(capture.truncation, self, signature.bind(self, *args, **kwargs).arguments, result)
+                note(capture.truncation, original, arguments, result)
         return result
 
     return preprocess
+
+
+def _patched_tokenizer(original: Callable[..., Any]) -> Callable[..., Any]:
+    return _patched_preprocessor(Truncation.note_tokenizer, original)
 
 
 def _patched_pipeline(original: Callable[..., Any]) -> Callable[..., Any]:

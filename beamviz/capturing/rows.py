@@ -133,8 +133,7 @@ class CapturedRow:
         if call.sequences is not None:
             sequences = self._rows_of_prompt(call.sequences).numpy()
             captured = CapturedOutput(sequences, self.index, batch_size(call), call.random_state, call.training)
-            whole = call.truncation.texts.get((self.index, tuple(self._unmasked_ids() or ())))
-            whole_ids = tuple(whole()) if whole else ()
+            whole_ids = call.truncation.whole_ids(self.index, self._unmasked_ids() or ())
             captured = replace(captured, whole_ids=whole_ids, has_cut_audio=call.truncation.has_cut_audio)
             if call.returned:
                 captured = replace(captured, returned=call.returned[self.index * len(sequences)])

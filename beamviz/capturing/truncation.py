@@ -1,42 +1,66 @@
 """Notice that a tokenizer or Whisper's feature extractor cuts its input off, which `generate` cannot see."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import compress
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
+
+_BATCHES_KEPT = 32
+_UNCUT = {"truncation": False, "max_length": None, "padding": False, "return_tensors": None, "verbose": False}
+
+
+@dataclass(frozen=True)
+class _FullBatch:
+    """The `rows` of a batch that is as long as the tokenizer's limit, and a function that gives them without it."""
+
+    rows: list[list[int]]
+    whole_rows: Callable[[], list[list[int]]]
 
 
 @dataclass(eq=False)
 class Truncation:
-    """What has been cut off most recently.
+    """What may have been cut off most recently.
 
     Attributes
     ----------
-    texts
-        The rows of the latest batch of texts that lost any tokens, by their index and their ids without padding. Each
-        has a function that tokenizes its whole text, which is called only when a run is opened.
+    batches
+        The latest batches of texts that reached their limit, the newest first.
     has_cut_audio
         Whether the latest batch of clips had one that was longer than the window.
     """
 
-    texts: Mapping[tuple[int, tuple[int, ...]], Callable[[], list[int]]] = field(default_factory=dict)
+    batches: tuple[_FullBatch, ...] = ()
     has_cut_audio: bool = False
 
-    def note_tokenizer(self, tokenizer: Any, arguments: Mapping[str, Any], result: Any) -> None:
-        """Note the texts that a call to a tokenizer cut off. Only a fast tokenizer tells, and pairs are left out."""
-        texts = [arguments["text"]] if isinstance(arguments["text"], str) else arguments["text"]
-        options = {"add_special_tokens": arguments.get("add_special_tokens", True), "verbose": False}
-        cut = {
-            (index, tuple(compress(row.ids, row.attention_mask))): partial(tokenizer.encode, text, **options)
-            for index, (text, row) in enumerate(zip(texts, result.encodings, strict=True))
-            if row.overflowing and arguments.get("text_pair") is None
-        }
-        self.texts = cut or self.texts
+    def whole_ids(self, index: int, ids: Sequence[int]) -> tuple[int, ...]:
+        """Give all the ids of a batch's row if the tokenizer cut it down to `ids`, and otherwise none."""
+        for batch in self.batches:
+            if batch.rows[index : index + 1] == [list(ids)]:
+                whole = batch.whole_rows()[index]
+                return tuple(whole) if len(whole) > len(ids) else ()
+        return ()
 
-    def note_extractor(self, extractor: Any, arguments: Mapping[str, Any], result: Any) -> None:
+    def note_tokenizer(self, tokenize: Callable[..., Any], arguments: Mapping[str, Any], result: Any) -> None:
+        """Keep a call that may have cut a text off. It is repeated without its limit only when a run is opened."""
+        rows = _rows_of(result)
+        limit = arguments.get("max_length") or arguments["self"].model_max_length
+        # Whoever asks for the overflowing tokens splits a text on purpose.
+        if "text" in arguments and limit in map(len, rows) and not arguments.get("return_overflowing_tokens"):
+            texts = {name: copy.copy(arguments.get(name)) for name in ("text", "text_pair")}
+            whole_rows = cache(lambda: _rows_of(tokenize(**{**arguments, **texts, **_UNCUT})))
+            self.batches = (_FullBatch(rows, whole_rows), *self.batches[: _BATCHES_KEPT - 1])
+
+    def note_extractor(self, extract: Callable[..., Any], arguments: Mapping[str, Any], result: Any) -> None:
         """Note whether a call to Whisper's feature extractor gave fewer frames than a clip has."""
         audio = arguments["raw_speech"]
         is_batch = isinstance(audio[0], list | tuple) or getattr(audio[0], "ndim", 0) > 0
         longest = max(map(len, audio)) if is_batch else len(audio)
-        self.has_cut_audio = longest // extractor.hop_length > len(result["input_features"][0][0])
+        self.has_cut_audio = longest // arguments["self"].hop_length > len(result["input_features"][0][0])
+
+
+def _rows_of(result: Any) -> list[list[int]]:
+    """Read the ids that a tokenizer or its ``encode`` returned, for one text or for several."""
+    ids = result["input_ids"] if isinstance(result, Mapping) else result
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    return list(map(list, ids)) if isinstance(ids[0], list) else [list(ids)]
