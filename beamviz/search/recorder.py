@@ -26,7 +26,7 @@ from beamviz.record.entries import (
 from beamviz.record.step import NO_STATE, Step
 from beamviz.store.keys import child_keys
 from beamviz.store.tree import PrefixTree
-from beamviz.strategies import Outcome, Picks, Plan, Traits, Turn
+from beamviz.strategies import Decision, Picks, Plan, Traits, Turn
 from beamviz.strategies.topk import top_tokens
 
 #: How much a sum can change when its terms are added in another order, or are computed in another batch.
@@ -107,21 +107,21 @@ class Recorder:
         return _top_logprobs(np.zeros(1, np.int64), host["likely"], host["trace"], self._chain.blame(host["trace"]))[0]
 
     def write(
-        self, turn: Turn, selection: Selection, outcome: Outcome, stop: str | None, random_state: np.ndarray
+        self, turn: Turn, selection: Selection, decision: Decision, stop: str | None, random_state: np.ndarray
     ) -> Step:
         """Add the step's candidates to the tree, and return the `Step`."""
         rows = turn.frontier.rows
         picks = selection.picks
         keys = selection.entries["key"]
-        entries = outcome.entries[is_real(outcome.entries)]
-        frontier = outcome.frontier
+        entries = decision.entries[is_real(decision.entries)]
+        frontier = decision.frontier
         # A filler gets a node only if it is a row of the next step, because the model is then run on it.
         stored = is_real(selection.entries) | np.isin(keys, frontier.rows["key"][~is_real(frontier.rows)])
         parents = rows["key"][picks.row[stored]]
         self._tree.add_later(keys[stored], parents, picks.token[stored], turn.depth, selection.log_probs[stored])
 
         cut, margin = _cut_line(entries)
-        if not outcome.by_score:
+        if not decision.by_score:
             margin = None
         # Samples do not compete on score, so a banned token is shown only if it was a row's first choice.
         lowest = np.inf if self._rows_are_samples else float(picks.score.min())

@@ -21,7 +21,7 @@ from beamviz.record.step import Step
 from beamviz.search.path_cache import PathCache
 from beamviz.search.randomness import Randomness
 from beamviz.search.recorder import Recorder, Selection
-from beamviz.strategies import Outcome, Plan, Turn
+from beamviz.strategies import Decision, Plan, Turn
 from beamviz.strategies.choice import choose, follow, traits_of
 from beamviz.strategies.protocol import Departure
 
@@ -195,13 +195,13 @@ class Stepper:
                 raise ValueError(f"{problem}. Check what your function and your logits processors return.")
             reason = f"{problem}, so no token can be chosen and the search ends. Call diagnose() to find the cause."
             return StepResult(self.recorder.write_empty(turn, reason), is_invalid=True)
-        outcome = self.strategy.settle(turn, selection.entries.copy(), selection.arrays)
-        stop = _stop_reason(turn, outcome, self.chain, processed, self.plan.width)
-        step = self.recorder.write(turn, selection, outcome, stop, self._randomness.state())
+        decision = self.strategy.settle(turn, selection.entries.copy(), selection.arrays)
+        stop = _stop_reason(turn, decision, self.chain, processed, self.plan.width)
+        step = self.recorder.write(turn, selection, decision, stop, self._randomness.state())
         self.path_cache.expect(
             turn.frontier.rows["key"], selection.entries["key"], selection.picks.row, selection.picks.token
         )
-        return StepResult(step, outcome.departure)
+        return StepResult(step, decision.departure)
 
     def _apply_rules(self, request: Request, logits: Tensor) -> ProcessedScores:
         """Apply the rules, only once for each distinct prefix if the request says which rows are equal."""
@@ -242,17 +242,17 @@ class Stepper:
 
 
 def _stop_reason(
-    turn: Turn, outcome: Outcome, chain: ProcessorChain, processed: ProcessedScores, width: int
+    turn: Turn, decision: Decision, chain: ProcessorChain, processed: ProcessedScores, width: int
 ) -> str | None:
     """Say why the search ends with this step, or return None if it goes on.
 
     The strategy usually gives the reason. This adds the cases in which no beam is left to extend.
     """
-    frontier = outcome.frontier
-    stop = outcome.stop_reason
+    frontier = decision.frontier
+    stop = decision.stop_reason
     if len(frontier.live):
         return stop
-    if not is_real(outcome.entries).any() and (stop is None or not len(frontier.finished)):
+    if not is_real(decision.entries).any() and (stop is None or not len(frontier.finished)):
         culprits = chain.culprits(processed, is_real(turn.frontier.rows))
         cause = f"{' and '.join(culprits)} left" if culprits else "the model gives"
         return f"Dead end at step {len(turn.steps) + 1}: {cause} no token that any live beam could take."

@@ -6,6 +6,6 @@ with `Strategy`, or see docs/strategies.md for an example.
 
 from beamviz.record.entries import End, Fate, Frontier
 from beamviz.strategies.beam import BeamSearch
-from beamviz.strategies.protocol import Outcome, Picks, Plan, Strategy, Traits, Turn
+from beamviz.strategies.protocol import Decision, Picks, Plan, Strategy, Traits, Turn
 
-__all__ = ["BeamSearch", "End", "Fate", "Frontier", "Outcome", "Picks", "Plan", "Strategy", "Traits", "Turn"]
+__all__ = ["BeamSearch", "Decision", "End", "Fate", "Frontier", "Picks", "Plan", "Strategy", "Traits", "Turn"]

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from beamviz.record.entries import ENTRY, RULED_OUT, End, Fate, Frontier, final_score, is_real
-from beamviz.strategies.protocol import Outcome, Plan, Traits, Turn, draw, mark_ended, padded
+from beamviz.strategies.protocol import Decision, Plan, Traits, Turn, draw, mark_ended, padded
 from beamviz.strategies.topk import chunking_pays, top_totals
 
 
@@ -69,7 +69,7 @@ class BeamSearch:
         running, kept = running.topk(plan.width)
         return picks | {"kept": kept, "running": running, "pool": pool, "pool_scores": pool_scores}
 
-    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Decision:
         """Turn the choices of `select` into fates and the next frontier, and apply the stopping test."""
         width = self.plan.width
         kept = picks["kept"]
@@ -88,7 +88,7 @@ class BeamSearch:
         pool = np.concatenate([turn.frontier.pool, pool_candidates])[picks["pool"]]
         pool["final"] = picks["pool_scores"]
         frontier = Frontier(rows, pool)
-        return Outcome(entries, frontier, self._stop_reason(frontier, turn.depth), by_score=not self.plan.do_sample)
+        return Decision(entries, frontier, self._stop_reason(frontier, turn.depth), by_score=not self.plan.do_sample)
 
     def _candidates(self, turn: Turn, count: int) -> dict[str, Tensor]:
         """Take the best `count` continuations of all beams or, in beam sampling, sample that many."""

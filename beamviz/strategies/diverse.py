@@ -10,7 +10,7 @@ from torch import Tensor
 
 from beamviz.record.entries import End, Frontier, is_real
 from beamviz.strategies import classic
-from beamviz.strategies.protocol import Outcome, Plan, Traits, Turn, padded
+from beamviz.strategies.protocol import Decision, Plan, Traits, Turn, padded
 
 
 class DiverseSearch:
@@ -62,7 +62,7 @@ class DiverseSearch:
             group_picks.append(picks)
         return {name: torch.cat([picks[name] for picks in group_picks]) for name in group_picks[0]}
 
-    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Decision:
         """Rank and finish the candidates within each group. The search stops when every group is done."""
         entries["group"] = picks["row"] // self.group_size
         rows, pools = [], []
@@ -85,4 +85,4 @@ class DiverseSearch:
             pools.append(pool)
         frontier = Frontier(np.concatenate(rows), np.concatenate(pools))
         stop = classic.stop_reason(self.plan, turn.depth, all_done, frontier.pool)
-        return Outcome(entries, frontier, stop, by_score=False)
+        return Decision(entries, frontier, stop, by_score=False)

@@ -16,7 +16,7 @@ from torch import Tensor
 from beamviz.record.entries import Fate, Frontier, best_first, final_score, is_real, no_entries
 from beamviz.record.record import TreeShape
 from beamviz.record.step import Step
-from beamviz.strategies.protocol import Outcome, Plan, Traits, Turn, mark_ended, padded
+from beamviz.strategies.protocol import Decision, Plan, Traits, Turn, mark_ended, padded
 
 #: How the stop reason begins if the budget has run out.
 NOT_PROVED = "Not proved"
@@ -113,7 +113,7 @@ class ExactSearch:
         rows = order // tokens.shape[1]
         return turn.pick(rows * vocab + tokens.view(-1)[order], sums)
 
-    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Decision:
         """Keep the candidates that could still be among the best texts, and choose the prefixes to expand next."""
         ended = (entries["end"] > 0) & is_real(entries)
         best = self._best_texts(turn.frontier.pool, entries[ended])
@@ -133,7 +133,7 @@ class ExactSearch:
             pool = self._best_texts(pool, other_baseline)
             stop = self._stop_reason(pool, open_bound)
         self._steps_added = len(turn.steps) + 1
-        return Outcome(entries, Frontier(padded(next_rows, self.plan.width, -np.inf), pool), stop, by_score=False)
+        return Decision(entries, Frontier(padded(next_rows, self.plan.width, -np.inf), pool), stop, by_score=False)
 
     def _bound(self, sums: np.ndarray | float, depth: int) -> np.ndarray | float:
         """Return an upper bound on the final score of any text that extends a prefix with this sum and depth."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from beamviz.record.entries import RULED_OUT, End, is_real
-from beamviz.strategies.protocol import Departure, DepartureKind, Outcome, Plan, Turn, draw
+from beamviz.strategies.protocol import Decision, Departure, DepartureKind, Plan, Turn, draw
 from beamviz.strategies.samples import Samples
 from beamviz.strategies.single import SingleBeam
 
@@ -65,7 +65,7 @@ class _Follower:
         picks = super().select(turn)  # type: ignore[misc]
         return picks | best | {"banned": banned, "gain": turn.scores[picks["row"], picks["token"]]}
 
-    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Decision:
         """Settle the step as the base strategy does, but end each text where the call ended it."""
         departure = self._follow_ends(turn, entries, picks)
         return replace(super().settle(turn, entries, picks), departure=departure)  # type: ignore[misc]

@@ -14,7 +14,7 @@ from torch import Tensor
 from beamviz.record.entries import End, Fate, Frontier, best_first, distinct, is_real
 from beamviz.strategies.beam import BeamSearch
 from beamviz.strategies.following import Target, lift_bans, target_end
-from beamviz.strategies.protocol import Departure, DepartureKind, Outcome, Plan, Traits, Turn, padded
+from beamviz.strategies.protocol import Decision, Departure, DepartureKind, Plan, Traits, Turn, padded
 
 
 class FollowedBeams(BeamSearch):
@@ -42,12 +42,12 @@ class FollowedBeams(BeamSearch):
             picks[name] = torch.cat([picks[name], picks.pop(f"followed_{name}")])
         return picks
 
-    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Decision:
         """Settle the usual candidates as `BeamSearch` does, and then put back any followed text that it dropped."""
         open_targets = self._open_targets(turn)
         count = len(entries) - len(open_targets)
         usual, followed = entries[:count], entries[count:]
-        outcome = super().settle(turn, usual.copy(), picks)
+        decision = super().settle(turn, usual.copy(), picks)
         followed["gain"] = picks["followed_gain"]
         departures = []
         for index, (target_index, _) in enumerate(open_targets):
@@ -60,14 +60,14 @@ class FollowedBeams(BeamSearch):
                 entry["rank"] = same_node["rank"][0]
             entry["end"], end_departure = target_end(target, turn.depth, entry["end"], self._padding)
             entry["priority"] = len(self._targets) - target_index if entry["end"] else 0
-            survivors = outcome.frontier.finished if entry["end"] else outcome.frontier.live
+            survivors = decision.frontier.finished if entry["end"] else decision.frontier.live
             if picks["banned"][index]:
                 departures.append(Departure(DepartureKind.BANNED, token))
             elif end_departure:
                 departures.append(end_departure)
             elif entry["key"] not in survivors["key"]:
-                departures.append(Departure(DepartureKind.TOKEN, token, self._shortfall(outcome, entry)))
-        return self._keep_followed(turn, outcome, distinct(followed), departures)
+                departures.append(Departure(DepartureKind.TOKEN, token, self._shortfall(decision, entry)))
+        return self._keep_followed(turn, decision, distinct(followed), departures)
 
     def _candidates(self, turn: Turn, count: int) -> dict[str, Tensor]:
         """Return the usual candidates, and the followed ones under names that start with ``followed_``."""
@@ -101,19 +101,19 @@ class FollowedBeams(BeamSearch):
                 open_targets.append((target_index, row_of_prefix[prefix]))
         return open_targets
 
-    def _shortfall(self, outcome: Outcome, entry: np.void) -> float | None:
+    def _shortfall(self, decision: Decision, entry: np.void) -> float | None:
         """Return how far a dropped candidate scored below the worst one that it competed with and that survived."""
         if self.plan.do_sample:
             return None
         if entry["end"] and entry["rank"] <= self.plan.width:
-            return float(outcome.frontier.pool["final"].min() - entry["final"])
-        survivors = outcome.entries[: self.plan.width] if entry["end"] else outcome.frontier.live
+            return float(decision.frontier.pool["final"].min() - entry["final"])
+        survivors = decision.entries[: self.plan.width] if entry["end"] else decision.frontier.live
         return float(survivors["score"].min() - entry["score"]) if len(survivors) else None
 
     def _keep_followed(
-        self, turn: Turn, outcome: Outcome, followed: np.ndarray, departures: list[Departure]
-    ) -> Outcome:
-        """Change the `outcome` of plain beam search so that it keeps every followed text and stops where the call did.
+        self, turn: Turn, decision: Decision, followed: np.ndarray, departures: list[Departure]
+    ) -> Decision:
+        """Change the `decision` of plain beam search so that it keeps every followed text and stops where the call did.
 
         `followed` has this step's followed entries. `departures` has those found so far, and more are added to it.
         """
@@ -122,13 +122,13 @@ class FollowedBeams(BeamSearch):
         ended = np.concatenate([ended_earlier, followed[followed["end"] > 0]])
         live = followed[followed["end"] == End.NONE]
 
-        rows = outcome.frontier.rows
-        pool = outcome.frontier.pool.copy()
+        rows = decision.frontier.rows
+        pool = decision.frontier.pool.copy()
         is_evicted = ~np.isin(ended_earlier["key"], pool["key"][is_real(pool)])
         for entry in ended_earlier[is_evicted]:
             departures.append(self._ranking_departure(entry, pool["final"].min()))
 
-        entries, stop = outcome.entries, outcome.stop_reason
+        entries, stop = decision.entries, decision.stop_reason
         if departures:
             # The followed texts go first, so that cutting to the width drops the worst of the others.
             width = self.plan.width
@@ -159,8 +159,8 @@ class FollowedBeams(BeamSearch):
                 if by_score["key"] != returned["key"] and by_score["final"] != returned["final"]:
                     departures.append(self._ranking_departure(returned, by_score["final"]))
         if departures:
-            return Outcome(entries, frontier, stop, by_score=False, departure=departures[0])
-        return Outcome(entries, frontier, stop, outcome.by_score)
+            return Decision(entries, frontier, stop, by_score=False, departure=departures[0])
+        return Decision(entries, frontier, stop, decision.by_score)
 
     def _ranking_departure(self, entry: np.void, rival: float) -> Departure:
         """The departure for a finished followed text that lost its position to a text with the final score `rival`."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from beamviz.record.entries import Fate, Frontier, distinct
 from beamviz.strategies import classic
-from beamviz.strategies.protocol import Outcome, Plan, Requirement, Traits, Turn, padded
+from beamviz.strategies.protocol import Decision, Plan, Requirement, Traits, Turn, padded
 
 #: Token sequences, any one of which satisfies the constraint.
 Constraint = tuple[tuple[int, ...], ...]
@@ -110,7 +110,7 @@ class ForcedWords:
         flat = torch.cat([best, turn.tensor(np.array(advancing, np.int64))])
         return turn.pick(flat, totals[flat])
 
-    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Decision:
         """Share the beam among the banks, and let only the candidates that meet every constraint finish."""
         plan = self.plan
         row_progress = self._row_progress(turn)
@@ -126,7 +126,7 @@ class ForcedWords:
         stop = classic.stop_reason(plan, turn.depth, done, pool)
         if stop and not len(frontier.finished):
             stop += " None of them held all the forced words, so there is no result."
-        return Outcome(self._distinct(entries), frontier, stop, by_score=False)
+        return Decision(self._distinct(entries), frontier, stop, by_score=False)
 
     def _next_beams(self, entries: np.ndarray, progress: list[ConstraintState], best_count: int) -> np.ndarray:
         """Return the indices of the candidates to keep. The first `best_count` entries were chosen by score."""

@@ -4,7 +4,7 @@
 - `Traits` is what the strategy tells beamviz about itself.
 - `Turn` is the input of one step: the beams so far and their scores for the next token. It is not a turn of a chat.
 - `Picks` are the candidates that the strategy chooses from those scores, on the device.
-- `Outcome` is what it then decides on the host: which candidates go on, which finish, and whether the search stops.
+- `Decision` is what it then decides on the host: which candidates go on, which finish, and whether the search stops.
 
 A "rule" is a logits processor, or a fork's ban or forced text. An "entry" is a NumPy record of the dtype `ENTRY`.
 """
@@ -272,7 +272,7 @@ class Departure:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Decision:
     """What a strategy decided in one step.
 
     Attributes
@@ -346,7 +346,7 @@ class Strategy(Protocol):
         """
         ...
 
-    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Decision:
         """Decide, on the host, what becomes of each candidate and whether the search stops.
 
         Parameters
@@ -361,7 +361,7 @@ class Strategy(Protocol):
 
         Returns
         -------
-        Outcome
+        Decision
             The entries with their fates, and the next frontier.
         """
         ...

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from beamviz.record.entries import ENTRY, RULED_OUT, End, Fate, Frontier, best_first, distinct, is_real
 from beamviz.record.record import TreeShape
-from beamviz.strategies.protocol import Outcome, Plan, Traits, Turn, draw, mark_ended
+from beamviz.strategies.protocol import Decision, Plan, Traits, Turn, draw, mark_ended
 from beamviz.strategies.sparse import draw_rows
 
 
@@ -43,7 +43,7 @@ class Samples:
         score_rows = rows if turn.places is None else turn.places
         return turn.pick(rows * vocab + tokens, turn.sums + turn.scores[score_rows, tokens])
 
-    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Decision:
         """Move the samples that ended to the pool, and merge equal samples into one candidate with a count."""
         real = is_real(entries)
         ended = real & (entries["end"] > 0)
@@ -67,7 +67,7 @@ class Samples:
             stop = (
                 f"The search reached the length limit, {self.plan.limit}, and cut off the samples that were still live."
             )
-        return Outcome(nodes, Frontier(rows, pool), stop, by_score=False)
+        return Decision(nodes, Frontier(rows, pool), stop, by_score=False)
 
     def _choose(self, turn: Turn) -> Tensor:
         """Return the ``[n]`` sampled tokens, one for each row."""

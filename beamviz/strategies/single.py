@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from beamviz.record.entries import Fate, Frontier, no_entries
-from beamviz.strategies.protocol import Outcome, Plan, Traits, Turn, draw, mark_ended
+from beamviz.strategies.protocol import Decision, Plan, Traits, Turn, draw, mark_ended
 
 # How many candidates a step records: the chosen token, and the best alternatives, which are only there to be shown.
 _SHOWN = 4
@@ -32,7 +32,7 @@ class SingleBeam:
         picks = turn.pick(torch.cat([chosen, others]), torch.cat([scores[chosen], other_scores]) + turn.sums)
         return picks | {"better": (scores > scores[chosen]).sum(0, keepdim=True)}
 
-    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Decision:
         """Keep or finish the chosen token, and leave the alternatives pruned."""
         # The chosen token comes first, but a sampled one need not be the best. Move it to its rank in the vocabulary.
         rank = picks["better"][0] + 1
@@ -44,7 +44,7 @@ class SingleBeam:
         chosen = entries[:1].copy()
         frontier = Frontier(no_entries(), chosen) if finishes[0] else Frontier(chosen, no_entries())
         stop = self.plan.limit_reached if chosen["fate"][0] == Fate.CUT_OFF else None
-        return Outcome(entries[np.argsort(entries["rank"])], frontier, stop, by_score=not self.plan.do_sample)
+        return Decision(entries[np.argsort(entries["rank"])], frontier, stop, by_score=not self.plan.do_sample)
 
     def _choose(self, turn: Turn) -> Tensor:
         """Return the next token, as a tensor of shape ``[1]``."""

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from beamviz.record.entries import RULED_OUT, Fate, Frontier, is_real
-from beamviz.strategies.protocol import Outcome, Plan, Traits, Turn, mark_ended, padded
+from beamviz.strategies.protocol import Decision, Plan, Traits, Turn, mark_ended, padded
 
 
 class StochasticSearch:
@@ -45,7 +45,7 @@ class StochasticSearch:
         flat = rows * totals.shape[1] + tokens.view(-1)[indices]
         return turn.pick(flat, totals.view(-1)[flat]) | {"priority": priority}
 
-    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Outcome:
+    def settle(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Decision:
         """Keep the `Plan.width` highest priorities among the finished texts and the candidates together."""
         width = self.plan.width
         old_pool = turn.frontier.pool
@@ -59,4 +59,4 @@ class StochasticSearch:
         pool = np.concatenate([old_pool[survives[: len(old_pool)]], entries[finishes]])
         frontier = Frontier(padded(entries[chosen & ~finishes], width, -np.inf), pool)
         stop = self.plan.limit_reached if (entries["fate"] == Fate.CUT_OFF).any() else None
-        return Outcome(entries, frontier, stop, by_score=False)
+        return Decision(entries, frontier, stop, by_score=False)
