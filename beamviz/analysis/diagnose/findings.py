@@ -118,6 +118,6 @@ class Diagnosis:
 
 
 def _order(conclusion: Conclusion) -> tuple[int, ...]:
-    if conclusion.is_cause:  # a setting without effect has spoiled nothing, so it comes after the other causes
-        return 0, conclusion.suspect.kind == "idle_rule", conclusion.suspect.stage
+    if conclusion.is_cause:  # one that can explain no symptom has spoiled nothing, so it comes after the others
+        return 0, not conclusion.suspect.explains, conclusion.suspect.stage
     return (1 if conclusion.is_workaround else 2,)
