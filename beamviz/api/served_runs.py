@@ -39,6 +39,7 @@ from beamviz.record.record import CapturedOutput, Prompt
 from beamviz.record.step import NO_STATE
 from beamviz.record.vocabulary import Ids
 from beamviz.search import Branch, run
+from beamviz.search.phrases import ignored_field_words
 from beamviz.search.scoring import logits_along
 from beamviz.text.words import quote
 
@@ -223,7 +224,7 @@ def _open_on(cache: PrefixCache, call: ServedCall, completions: list[Completion]
     if draws.has_guessed_an_ending:
         branch.record.notice(GUESSED_ENDING)
     for name in ignored:
-        branch.record.notice(f"The request has {name}, which {cache.api.kind} ignores at this endpoint.")
+        branch.record.notice(ignored_field_words(name))
     for notice in call.notices:
         branch.record.notice(notice)
     search, record = _finished(branch), branch.record

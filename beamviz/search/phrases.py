@@ -95,3 +95,8 @@ def _earlier_ngram(record: Record, rule: str, size: int, tokens: Sequence[int]) 
 def full_context_words(context: int | None) -> str:
     """Say that a server had no room for more text."""
     return f"The prompt and the text fill the server's context of {context:,} tokens, which cut the text off."
+
+
+def ignored_field_words(name: str) -> str:
+    """Say that a server takes a field of a request without an error, and does nothing with it."""
+    return f"The request has {name}, which the server ignores at this endpoint."

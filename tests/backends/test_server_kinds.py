@@ -113,7 +113,7 @@ def test_a_limit_that_the_server_ignores_is_not_blamed():
         assert text_of(runs[0]) == answer.choices[0].message.content
     limit = runs[0].settings["max_new_tokens"]
     assert (limit.value, limit.origin) == (16, "server")
-    assert any("max_completion_tokens, which Ollama ignores" in notice for notice in runs[0].notices)
+    assert any("max_completion_tokens, which the server ignores" in notice for notice in runs[0].notices)
 
 
 def test_a_llama_server_with_several_models():

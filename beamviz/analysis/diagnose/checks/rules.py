@@ -21,7 +21,7 @@ from beamviz.record.record import Record
 from beamviz.record.settings import WARPERS
 from beamviz.record.step import NextToken
 from beamviz.record.vocabulary import Ids, Vocabulary
-from beamviz.search.phrases import setting_words
+from beamviz.search.phrases import ignored_field_words, setting_words
 from beamviz.text.code import as_keywords
 from beamviz.text.numbers import probability
 from beamviz.text.words import count, quote
@@ -134,7 +134,7 @@ def sampling_without_do_sample(case: Case) -> Iterator[Suspect]:
 def ignored_by_server(case: Case) -> Iterator[Suspect]:
     """A request has a field that its server takes without an error, and that has no effect there."""
     for name in case.backend.capabilities.ignored_fields:
-        evidence = f"The request has {name}, which the server ignores at this endpoint."
+        evidence = ignored_field_words(name)
         advice = f"Leave {name} out, or give it under the name that the server knows."
         yield Suspect(
             "idle_rule", evidence, advice, setting=name, proof=Proof.MEASURED, stage=Stage.SETTING, explains=frozenset()
