@@ -66,8 +66,8 @@ def test_step_back_click_play_pause_and_reload(lab, page):
     expect(page.locator(".bv-play")).to_have_text("Play")
 
     drawn = labels(page)
-    command(page, "docmanager:save")
-    page.wait_for_timeout(1500)
+    with page.expect_response(lambda reply: reply.request.method == "PUT" and path.name in reply.url):
+        command(page, "docmanager:save")
     saved = path.read_text()
     picture = base64.b64decode(re.search(r"svg\+xml;base64,([\w+/=]+)", saved)[1]).decode()
     assert f">{newest}<" in picture

@@ -111,3 +111,14 @@ def test_a_comparison_with_ollama_has_a_page(tmp_path):
         remote = beamviz.Search(beamviz.Server(served.url), "The cat", num_beams=1, max_new_tokens=2)
         beamviz.compare(local, remote).to_html(tmp_path / "page.html")
     assert "Compared with another search" in (tmp_path / "page.html").read_text("utf-8")
+
+
+@pytest.mark.hub
+def test_a_fixed_row_is_still_listed_without_its_special_tokens(pretrained):
+    model, tokenizer = pretrained("distilbert/distilgpt2")
+    with beamviz.capture(tokenizer) as runs:
+        model.generate(**tokenizer(["<|endoftext|>My dog likes to "] * 2, return_tensors="pt"), max_new_tokens=4)
+    explorer = opened(runs)
+    buttons(explorer, "Find the causes in all rows")[0].click()
+    buttons(explorer, "Fix these rows")[0].click()
+    assert explorer._canvas.table.count('data-tip="My dog likes to"') == 2
