@@ -275,7 +275,7 @@ def _tokenize_with_end(branch: Branch, completion: Completion) -> list[Ids]:
     if text and (not completion.has_ended or text[-1] in eos):
         return [text]
     endings = likeliest_endings(text, 0, stops, eos, vocabulary, top_after) if stops else []
-    return endings or [text if stops and text else (*text, *eos[:1])]
+    return endings or [(*text, *eos[:1])]
 
 
 def _finished(branch: Branch) -> Search:

@@ -157,10 +157,10 @@ async def writes_otherwise(before: Branch, after: Branch) -> bool:
         return True
     if a.settings.do_sample and a.tree is not b.tree:
         return await moves_scores(before, after)
-    return [output_text(a, each) for each in a.outputs()] != [output_text(b, each) for each in b.outputs()]
+    return [_comparable_text(a, each) for each in a.outputs()] != [_comparable_text(b, each) for each in b.outputs()]
 
 
-def output_text(record: Record, tokens: Sequence[int]) -> str:
+def _comparable_text(record: Record, tokens: Sequence[int]) -> str:
     """An output without white space around it or a stop string, which transformers returns and a server does not."""
     return record.settings.before_stop(record.vocabulary.text(tokens)).strip()
 
@@ -184,4 +184,4 @@ def output_of(branch: Branch) -> str:
     """Give a search's best text, or its ranked list with a line for each text."""
     record = branch.record
     outputs = record.outputs() if record.settings.is_ranked_list else [record.winner]
-    return "\n".join(output_text(record, tokens) for tokens in outputs)
+    return "\n".join(_comparable_text(record, tokens) for tokens in outputs)

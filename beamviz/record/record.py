@@ -437,12 +437,22 @@ class Record:
         rows = self.tree.lineage(entries["key"])[1].tolist()
         return [tuple(row[len(row) - depth :]) for row, depth in zip(rows, entries["depth"].tolist(), strict=True)]
 
+    @property
+    def omits_stop_string(self) -> bool:
+        """Whether its caller gets a text without the stop string, as from a server. transformers returns it."""
+        return self.execution.is_served or (self.prompt.captured is not None and self.prompt.captured.is_logged)
+
+    def output_text(self, tokens: Sequence[int]) -> str:
+        """The text of an output as its caller gets it."""
+        text = self.vocabulary.text(tokens)
+        return self.settings.before_stop(text) if self.omits_stop_string else text
+
     def hypotheses(self, entries: np.ndarray) -> list[Hypothesis]:
         """Convert entries into `Hypothesis` objects, which have their tokens and text."""
         counts = Counter(entries["key"].tolist()) if self.shape.samples else {}
         nodes = distinct(entries)
         tokens = dict(zip(nodes["key"].tolist(), self.sequences(nodes), strict=True))
-        texts = {key: self.vocabulary.text(ids) for key, ids in tokens.items()}
+        texts = {key: self.output_text(ids) for key, ids in tokens.items()}
         return [
             Hypothesis(
                 key,

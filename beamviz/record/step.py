@@ -60,7 +60,7 @@ class Hypothesis:
     tokens
         The generated ids, with EOS and without padding.
     text
-        Their text, without special tokens.
+        Their text, without special tokens and, if a server wrote it, without a stop string.
     log_prob
         The sum of the tokens' scores after the rules.
     score

@@ -102,7 +102,7 @@ class RowList:
             prompt = record.prompt.own_words
             if record.prompt.kind == "ids" and "input_ids" in record.prompt.inputs:  # its text has the special tokens
                 prompt = record.vocabulary.text(record.prompt.inputs["input_ids"][0].tolist())
-            line = replace(line, prompt=prompt, output=record.vocabulary.text(record.winner), spelled="")
+            line = replace(line, prompt=prompt, output=record.output_text(record.winner), spelled="")
             diagnosis = all_findings(record)[1]
             problems = problems or list(diagnosis.symptoms if diagnosis is not None else ())
         elif not problems:

@@ -144,7 +144,7 @@ def test_an_unseeded_sample_ends_in_the_token_that_holds_its_stop_string(llama, 
 def test_a_sample_goes_on_past_the_place_where_a_stop_string_ended_another(llama):
     runs, received = captured(llama, temperature=1.0, n=4, seed=1, stop=["."], max_tokens=12, extra_body={"top_k": 40})
     assert any(one != other and one.startswith(other) for one in received for other in received)
-    assert [result.text.removesuffix(".") for result in runs[0].results] == received
+    assert [result.text for result in runs[0].results] == received
 
 
 def test_a_text_that_is_cut_off_inside_a_character_has_no_cause(llama, search_with):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 
@@ -62,9 +63,7 @@ def test_a_sample_that_ends_by_itself_is_not_put_down_to_a_stop_string(kind):
             for _ in range(6):
                 client_of(served).chat.completions.create(model="tiny", messages=CHAT, stop=["世"], max_tokens=24)
         ended = [run for run in runs if run.results[0].finish_reason != "length"]
-        assert "eos" in {run.results[0].finish_reason for run in ended}
-        for run in ended:
-            assert (run.results[0].finish_reason == "eos") != (GUESSED_ENDING in run.notices)
+        assert {run.results[0].finish_reason for run in ended} == {"eos"}
 
 
 @pytest.mark.parametrize("start", [0, 4])
@@ -76,7 +75,42 @@ def test_a_logged_text_that_met_a_stop_string_is_followed_by_a_local_model(start
     (tmp_path / "log").write_text(json.dumps({"request": request, "response": reply}))
 
     [run] = beamviz.read_log(tmp_path / "log", stand_in.model(), TOKENIZER)
-    assert (run.results[0].text, run.results[0].finish_reason) == (whole[: start + 2], "stop_string")
+    [result] = run.results
+    assert (result.text, result.finish_reason) == (reply["choices"][0]["message"]["content"], "stop_string")
+    assert TOKENIZER.decode(result.tokens) == whole[: start + 2]
     assert not any("differs" in notice for notice in run.notices)
     # The client never got the stop string, so that does not count as part of the output.
     assert [each.setting for each in run.diagnose(stop) if each.is_cause] == ["stop_strings"]
+
+
+@pytest.mark.parametrize("kind", ["llama.cpp", "ollama", "openai"])
+def test_a_text_can_go_on_from_where_a_stop_string_ended_the_reply(kind):
+    first = Search(stand_in.model(), CHAT, TOKENIZER, num_beams=1, max_new_tokens=4).run().results[0]
+    ids = TOKENIZER.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    runner_up = stand_in.log_probs([*ids, *first.tokens[:3]]).topk(2).indices[1]
+    with serving(kind) as served:
+        with beamviz.capture(max_requests=100) as runs:
+            request = {"model": "tiny", "messages": CHAT, "temperature": 0, "max_tokens": 8, "stop": [first.text[3]]}
+            reply = client_of(served).chat.completions.create(**request)
+        assert runs[0].results[0].text == reply.choices[0].message.content == first.text[:3]
+        answer = runs[0].why_not(first.text[:3] + TOKENIZER.decode([runner_up]))
+        assert (answer.outcome, answer.step) == ("pruned", 4)
+
+
+def test_odds_judge_the_texts_that_the_client_got():
+    with serving("llama.cpp") as served:
+        with beamviz.capture() as runs:
+            request = {"model": "tiny", "messages": CHAT, "n": 8, "seed": 0, "max_tokens": 12, "stop": list("aeiou")}
+            texts = [each.message.content for each in client_of(served).chat.completions.create(**request).choices]
+        assert sorted(result.text for result in runs[0].results) == sorted(texts)
+        assert "stop_string" in {result.finish_reason for result in runs[0].results}
+        assert runs[0].odds(re.compile("[aeiou]"), progress=False).estimate == 0
+
+
+def test_an_ending_that_nothing_shows_is_called_a_guess(tmp_path):
+    request = {"model": "tiny", "messages": CHAT, "temperature": 0, "logprobs": True, "stop": list("aeiou")}
+    reply = stand_in.StandIn("openai").reply("/v1/chat/completions", request)
+    (tmp_path / "log").write_text(json.dumps({"request": request, "response": reply}))
+    [run] = beamviz.read_log(tmp_path / "log")
+    assert run.results[0].text == reply["choices"][0]["message"]["content"]
+    assert GUESSED_ENDING in run.notices

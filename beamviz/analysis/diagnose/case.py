@@ -84,8 +84,7 @@ class Case:
         )
         options["choices"] = options.get("choices") or choices_of(record.settings)
         outputs = _outputs_of(branch)
-        original = options["call"].branch.record
-        if original.execution.is_served or (original.prompt.captured and original.prompt.captured.is_logged):
+        if options["call"].branch.record.omits_stop_string:  # the reruns of a logged call are judged as it is
             outputs = [replace(each, text=record.settings.before_stop(each.text)) for each in outputs]
         return cls(branch.backend, record.prompt, record.settings, outputs, branch, **options)
 

@@ -26,7 +26,7 @@ def odds(branch: Branch, outcome: object, budget: int, rollouts: int, progress: 
     name, judge, choices = _read_outcome(outcome)
     _check_request(branch, budget, rollouts)
     record = branch.run_to_end().record
-    judged = functools.cache(lambda tokens: judge(record.vocabulary.text(tokens)))
+    judged = functools.cache(lambda tokens: judge(record.output_text(tokens)))
     chances, counts = sampled(record)
     sampled_texts = list(chances)
     with progress_bar(budget, "prefixes", progress and budget > 0) as advance:

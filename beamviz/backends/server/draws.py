@@ -3,7 +3,6 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 
 from beamviz.backends.protocol import Draws
 from beamviz.backends.server.api import no_server
@@ -18,7 +17,7 @@ from beamviz.record.vocabulary import Ids
 
 
 class ServerDraws(Draws):
-    """See `Draws` for its members. `ends` tells how each text that the server wrote has ended.
+    """See `Draws` for its members. `ends` has the texts that the server ended at a limit or with a special token.
 
     `has_guessed_an_ending` says that a text of the user's own request may have ended otherwise.
     """
@@ -55,11 +54,9 @@ class ServerDraws(Draws):
     def follow(self, completions: Sequence[Completion]) -> None:
         """Make the rows write the texts that the user's own request returned."""
         for row, completion in enumerate(completions):
-            longer = [other.text for other in completions if len(other.text) > len(completion.text)]
-            self._follow(row, completion, is_continued=any(text.startswith(completion.text) for text in longer))
+            self._follow(row, completion)
 
-    def _follow(self, row: int, completion: Completion, *, is_continued: bool) -> None:
-        """Make one row write its text. `is_continued` says that another sample begins with that text and is longer."""
+    def _follow(self, row: int, completion: Completion) -> None:
         api, tokens = self._cache.api, completion.tokens or ()
         # llama-server leaves out a token that ends inside a character, and gives its bytes to the next.
         if api.vocab_size is not None and (completion.length != len(tokens) or any(each.id is None for each in tokens)):
@@ -71,26 +68,16 @@ class ServerDraws(Draws):
             and self._cache.connection
             and not (completion.tokens and len(tokens[0].top) >= api.top_logprobs)
         ):
-            again = self._complete(row, (), 0)  # one request may give all that would otherwise take one for each token
-            if self._tells_more(again, completion.text):
+            # One request may give all that would otherwise take one for each token, and the stop string's tokens too.
+            again = self._complete(row, (), 0)
+            if _comparable(self._settings.before_stop(again.text)) == _comparable(completion.text):
                 completion, may_have_stopped = again, False
         text = self._read((), completion)
         if may_have_stopped and self._cache.vocabulary.special.isdisjoint(text[-1:]):
-            text = self._with_likeliest_ending(text, len(completion.tokens or ()), is_continued)
+            text = self._with_likeliest_ending(text, completion)
         else:
             text = self._with_end((), text, completion)
         self._keep(row, (), text, 0)
-
-    def _tells_more(self, again: Completion, received: str) -> bool:
-        """Whether a repeat of the user's request, which has no stop strings, holds the tokens of the text received.
-
-        A server cuts its text where a stop string begins, even inside a token. Only the repeat has that token.
-        """
-        if again.text.rstrip(LOST_BYTE.decode()).strip() == received.rstrip(LOST_BYTE.decode()).strip():
-            return True
-        token_ends = accumulate(len(token.piece) for token in again.tokens or ())
-        is_same = self._settings.before_stop(again.text) == received
-        return is_same and len(received.encode(errors="replace")) not in token_ends
 
     def has_drawn(self, tokens: Ids) -> bool:
         """Whether the server chose the last of some tokens for the first row, and no fork did."""
@@ -122,25 +109,16 @@ class ServerDraws(Draws):
             text += (next((token for token in self._top_after(text) if token in vocabulary.eos), vocabulary.eos[0]),)
         return text
 
-    def _with_likeliest_ending(self, text: Ids, told: int, is_continued: bool) -> Ids:
-        """End a text that either a stop string or an end token has ended. The server reported `told` of its tokens."""
+    def _with_likeliest_ending(self, text: Ids, completion: Completion) -> Ids:
+        """End a text that either a stop string or an end token has ended."""
         vocabulary, stops = self._cache.vocabulary, self._settings.stops
         if any(stop in vocabulary.text(text) for stop in stops):
             return text
-        # An end at these tokens would leave no step, or would end the other row too.
-        needs_more_tokens = not text or is_continued
-
-        def as_shown(ending: Ids) -> Ids:
-            stop_begins_a_token = ending[: len(text)] == text and ending[-1] not in vocabulary.eos
-            return text if stop_begins_a_token and not needs_more_tokens else ending
-
-        endings = list(map(as_shown, likeliest_endings(text, told, stops, vocabulary.eos, vocabulary, self._top_after)))
-        if not endings or (self._settings.do_sample and len(set(endings)) > 1):
+        told = len(completion.tokens or ())
+        endings = likeliest_endings(text, told, stops, vocabulary.eos, vocabulary, self._top_after)
+        if not endings or (self._settings.do_sample and len(endings) > 1):
             self.has_guessed_an_ending = True
-        shown = endings[0] if endings else as_shown(text + self._tokens_of(text, stops[0]))
-        if shown == text:
-            self.ends[text] = End.STOP_STRING
-        return shown
+        return endings[0] if endings else self._with_end((), text, completion)
 
     def _tokens_of(self, before: Ids, text: str) -> Ids:
         if self._cache.vocabulary.has_tokenizer and text:
@@ -161,3 +139,8 @@ class ServerDraws(Draws):
         if seed is None or (row, attempt) == (0, 0):
             return seed
         return random.Random(f"{seed} {row} {attempt}").randrange(2**31)
+
+
+def _comparable(text: str) -> str:
+    """Leave out what two replies with the same tokens may differ in: outer white space, and half a last character."""
+    return text.rstrip(LOST_BYTE.decode()).strip()

@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from beamviz.record.vocabulary import Ids, Vocabulary
 
 GUESSED_ENDING = (
-    "The reply does not tell which stop string or end token ended it, and the probabilities leave that open. The "
-    "ending that is shown is a guess."
+    "The reply does not tell whether a stop string or an end token ended it, nor in which tokens, and the "
+    "probabilities leave that open. The ending that is shown is a guess."
 )
 _LONGEST_FRAGMENT = 3  # how many tokens the first part of a token may be split into
 _RIVAL = math.log(20)  # an ending that is 20 times less likely than the best is left out

@@ -172,7 +172,7 @@ def _rerun(difference: ServedDifference) -> str:
     if difference.agrees:
         return "Without that difference, both write the same text."
     side = "the server" if record.execution.is_served else "transformers"
-    return f"Without that difference, {side} writes {quote(record.vocabulary.text(record.winner))}."
+    return f"Without that difference, {side} writes {quote(record.output_text(record.winner))}."
 
 
 def _advice(difference: ServedDifference) -> str:
