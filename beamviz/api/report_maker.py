@@ -18,7 +18,7 @@ from beamviz.answers.finding import Findings
 from beamviz.answers.line import Line
 from beamviz.api.diagnosis import findings_of
 from beamviz.api.report import ReportPart
-from beamviz.api.run_source import NotAllowed, RowSearches
+from beamviz.api.run_source import NOT_FOLLOWED, NotAllowed, RowSearches
 from beamviz.api.search import Search
 from beamviz.backends.hf.resolve import check_names
 from beamviz.backends.protocol import ModelChanged
@@ -175,6 +175,9 @@ class ReportMaker:
         if row.search is None and row.server is not None:
             with suppress(ValueError):
                 row.search = self.searches.open_without_requests(row.number)
+        for notice in () if row.search is None else row.search.notices:
+            if notice.endswith(NOT_FOLLOWED):  # the row is then judged by its reply
+                row.search, row.no_reruns = None, notice
 
     def _has_other_text(self, row: _Row) -> bool:
         """Whether `expected` is about an answer without the reasoning or the tool calls that its search holds."""

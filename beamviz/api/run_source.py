@@ -11,6 +11,9 @@ from beamviz.api.search import Search
 from beamviz.backends.server.connection import ServerError
 from beamviz.backends.server.server import Server
 
+#: The end of the notice of a served run whose search has another text than the client got.
+NOT_FOLLOWED = "could not be followed exactly, token by token."
+
 
 class NotAllowed(ValueError):
     """A row's search needs requests that may cost money, and the user has not allowed any."""

@@ -10,14 +10,14 @@ import numpy as np
 from beamviz.analysis.diagnose.case import Case
 from beamviz.analysis.diagnose.symptoms import Output
 from beamviz.answers.line import Line
-from beamviz.api.run_source import NotAllowed, RunSource
+from beamviz.api.run_source import NOT_FOLLOWED, NotAllowed, RunSource
 from beamviz.api.runs import Runs
 from beamviz.api.search import Path, Search
 from beamviz.backends.loading import load_backend
 from beamviz.backends.protocol import Backend
 from beamviz.backends.server.api import ServerApi
 from beamviz.backends.server.backend import ServerBackend
-from beamviz.backends.server.completion import Completion
+from beamviz.backends.server.completion import LOST_BYTE, Completion
 from beamviz.backends.server.connection import RequestCount, address_of
 from beamviz.backends.server.endings import GUESSED_ENDING, likeliest_endings
 from beamviz.backends.server.prefixes import PrefixCache
@@ -27,6 +27,7 @@ from beamviz.backends.server.vocabulary import ServedVocabulary
 from beamviz.capturing.openai_calls import ServedCall
 from beamviz.capturing.openai_logs import read_calls
 from beamviz.capturing.openai_requests import (
+    has_ignored_stop,
     read_completions,
     read_limit,
     read_prompt,
@@ -41,6 +42,7 @@ from beamviz.record.vocabulary import Ids
 from beamviz.search import Branch, run
 from beamviz.search.phrases import ignored_field_words
 from beamviz.search.scoring import logits_along
+from beamviz.strategies.following import CUT_OFF_HERE
 from beamviz.text.words import quote
 
 #: Where a reply has no tokens, pieces of about their length stand in: up to four letters, or one CJK character.
@@ -211,9 +213,12 @@ def _open_on(cache: PrefixCache, call: ServedCall, completions: list[Completion]
     is_newer_field = limit.origin == "caller" and request.get("max_completion_tokens") == limit.value
     limit_field = "max_completion_tokens" if is_newer_field else "max_tokens"
     limits = {name for name in ("max_tokens", "max_completion_tokens") if 0 < (request.get(name) or 0) < limit.value}
-    ignored = tuple(sorted(cache.api.ignored_fields & call.request.keys() | limits))
+    ignored = sorted(cache.api.ignored_fields & call.request.keys() | limits)
+    if has_ignored_stop(request, call.whole_reply()):
+        del request["stop"]
+        ignored.append("stop")
     backend = ServerBackend(cache, has_server_defaults=True, limit=limit, limit_field=limit_field)
-    backend.capabilities = replace(backend.capabilities, ignored_fields=ignored)
+    backend.capabilities = replace(backend.capabilities, ignored_fields=tuple(ignored))
     keywords = read_settings(request, len(completions))
     if request.get("temperature") is None:
         del keywords["do_sample"]  # that is then the server's default
@@ -228,10 +233,11 @@ def _open_on(cache: PrefixCache, call: ServedCall, completions: list[Completion]
     for notice in call.notices:
         branch.record.notice(notice)
     search, record = _finished(branch), branch.record
-    written = [record.vocabulary.spell(result.tokens, start=False) for result in search.results]
+    written = [each.text for each in search.results]
+    written += [record.vocabulary.spell(each.tokens, start=False) for each in search.results]
     for completion in completions[: branch.plan.width]:
-        if not any(completion.text.strip() in text for text in written):
-            record.notice(f"The reply's text {quote(completion.text)} could not be followed exactly, token by token.")
+        if not any(completion.text.rstrip(LOST_BYTE.decode()).strip() in text for text in written):
+            record.notice(f"The reply's text {quote(completion.text)} {NOT_FOLLOWED}")
     return search
 
 
@@ -239,6 +245,8 @@ def _open_locally(backend: Backend, call: ServedCall, completions: list[Completi
     """Build a search of a local model that follows the logged texts, as that of a captured call does."""
     given = read_prompt(call.request)
     keywords = read_settings(call.request, len(completions))
+    if ignores_stop := has_ignored_stop(call.request, call.whole_reply()):
+        del keywords["stop_strings"]
     for name in ("presence_penalty", "frequency_penalty"):
         if keywords.pop(name, None):
             raise ValueError(f"Its request has {name}, which transformers does not have.")
@@ -253,10 +261,15 @@ def _open_locally(backend: Backend, call: ServedCall, completions: list[Completi
     limit = read_limit(call.request, completions).value
     is_cut_off = not all(completion.has_ended for completion in completions)
     keywords["max_new_tokens"] = longest if is_cut_off else max(longest, min(room, limit))
-    rows = [[*setup.prompt.start, *text, *[setup.pad or 0] * (longest - len(text))] for text in texts]
+    rows = []
+    for text, completion in zip(texts, completions, strict=False):
+        padding = (setup.pad or 0) if completion.has_ended else CUT_OFF_HERE
+        rows.append([*setup.prompt.start, *text, *[padding] * (longest - len(text))])
     captured = CapturedOutput(np.array(rows, np.int64), 0, 1, NO_STATE, is_logged=True)
     branch = Branch.create(backend, replace(given, captured=captured), keywords)
     branch.record.notice(f"The text is the logged one, and the prompt's template and all scores are {backend.name}'s.")
+    if ignores_stop:
+        branch.record.notice(ignored_field_words("stop"))
     if keywords["do_sample"] and any(len(each) > 1 for each in endings):
         branch.record.notice(GUESSED_ENDING)
     return _finished(branch)
@@ -265,7 +278,8 @@ def _open_locally(backend: Backend, call: ServedCall, completions: list[Completi
 def _tokenize_with_end(branch: Branch, completion: Completion) -> list[Ids]:
     """Tokenize a logged text for a local model, once with each ending that it is likely to have had."""
     vocabulary, stops, eos = branch.backend.vocabulary, branch.record.settings.stops, branch.setup.eos
-    text = tuple(vocabulary.encode(completion.text, start=False))
+    # A text that was cut off inside a character has lost the bytes of its last tokens.
+    text = tuple(vocabulary.encode(completion.text.rstrip(LOST_BYTE.decode()), start=False))
 
     def top_after(tokens: Ids) -> dict[int, float]:
         [log_probs] = run(logits_along(branch, tokens, 1)).float().log_softmax(-1)

@@ -53,6 +53,12 @@ def read_received(reply: Mapping[str, Any]) -> list[Received]:
     return choices
 
 
+def has_ignored_stop(request: Mapping[str, Any], reply: Mapping[str, Any]) -> bool:
+    """Whether a reply goes on after a stop string of its request, as llama-server's completions do for a lone text."""
+    stops = [request["stop"]] if isinstance(request.get("stop"), str) else request.get("stop") or ()
+    return any(choice.text.partition(stop)[2] for choice in _read_choices(reply) for stop in filter(None, stops))
+
+
 def split_request(request: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """Divide a request into its whole prompt, as JSON, and the settings that it gives to the model."""
     prompt = {name: request[name] for name in _PROMPT if request.get(name)}

@@ -18,6 +18,8 @@ from beamviz.strategies.single import SingleBeam
 
 #: One sequence that the call returned, without the prompt or the decoder's first tokens, and with its padding.
 Target = Sequence[int]
+#: The padding of a logged text that was cut off, and that this tokenizer splits into fewer tokens than another sample.
+CUT_OFF_HERE = -1
 
 
 def lift_bans(turn: Turn, rows: Tensor, tokens: Tensor) -> tuple[Turn, Tensor]:
@@ -71,7 +73,7 @@ class _Follower:
         return replace(super().settle(turn, entries, picks), departure=departure)  # type: ignore[misc]
 
     def _choose(self, turn: Turn) -> Tensor:
-        return turn.tensor([target[turn.depth - 1] for target in self._targets])
+        return turn.tensor([max(0, target[turn.depth - 1]) for target in self._targets])
 
     def _follow_ends(self, turn: Turn, entries: np.ndarray, picks: dict[str, np.ndarray]) -> Departure | None:
         """Give each row's entry the `End` that it had in the call, and return the first departure of any row."""
@@ -79,6 +81,8 @@ class _Follower:
         for row in np.flatnonzero(is_real(turn.frontier.rows)).tolist():
             token = int(picks["token"][row])
             end, end_departure = target_end(self._targets[row], turn.depth, entries["end"][row], self.plan.pad)
+            if not end and self._targets[row][turn.depth] == CUT_OFF_HERE:
+                end = End.LENGTH
             entries["end"][row] = end
             if picks["banned"][row]:
                 departures.append(Departure(DepartureKind.BANNED, token))

@@ -141,6 +141,14 @@ def test_an_unseeded_sample_ends_in_the_token_that_holds_its_stop_string(llama, 
     assert (runs[0].results[0].finish_reason, runs[0].notices) == ("stop_string", ())
 
 
+def test_a_stream_that_holds_text_back_keeps_its_tokens(llama):
+    client = openai.OpenAI(base_url=f"{llama}/v1", api_key="none")
+    request = {"prompt": "1, 2, 3,", "extra_body": {"top_k": 1}, "max_tokens": 16, "logprobs": 5, "stop": [", 6"]}
+    with beamviz.capture() as runs:
+        received = "".join(part.choices[0].text for part in client.completions.create(model="", stream=True, **request))
+    assert runs[0].results[0].text == received == " 4, 5"
+
+
 def test_a_sample_goes_on_past_the_place_where_a_stop_string_ended_another(llama):
     runs, received = captured(llama, temperature=1.0, n=4, seed=1, stop=["."], max_tokens=12, extra_body={"top_k": 40})
     assert any(one != other and one.startswith(other) for one in received for other in received)

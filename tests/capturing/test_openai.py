@@ -312,3 +312,45 @@ def test_a_log_may_hold_streams_retries_errors_and_a_loggers_own_fields(logged, 
     assert runs[4].settings.value("repetition_penalty") == 1.5
     with pytest.raises(ValueError, match="follows two requests"):
         beamviz.read_log(write_log(tmp_path, request, annotated, response))
+
+
+@pytest.mark.parametrize("examiner", ["local", "server"])
+def test_a_reply_that_goes_on_past_its_stop_string_is_judged_whole(examiner, tmp_path):
+    request = ASK | {"messages": CHAT, "max_tokens": 200}
+    reply = stand_in.StandIn("openai").reply("/v1/chat/completions", request)
+    text = reply["choices"][0]["message"]["content"]
+    log = write_log(tmp_path, {"request": request | {"stop": text[2:4]}, "response": reply})
+    with serving("llama.cpp") as served:
+        runs = beamviz.read_log(log, *([stand_in.model(), TOKENIZER] if examiner == "local" else [Server(served.url)]))
+        assert runs[0].results[0].text == text
+        assert "The request has stop, which the server ignores at this endpoint." in runs[0].notices
+        assert not runs.report(expected=lambda output: text[2:4] not in output, progress=False).ok
+
+
+def test_a_reply_that_cannot_be_followed_is_judged_as_the_client_got_it(tmp_path):
+    # The empty token reads as the model's end token, so the search stops before "b".
+    tokens = [{"token": piece, "logprob": -1.0, "top_logprobs": []} for piece in ("a", "", " b")]
+    choice = {"finish_reason": "stop", "message": {"content": "a b"}, "logprobs": {"content": tokens}}
+    entry = {"request": ASK | {"messages": CHAT}, "response": {"choices": [choice]}}
+    runs = beamviz.read_log(write_log(tmp_path, entry))
+    assert "could not be followed" in runs[0].notices[-1]
+    assert runs.report(expected="b", progress=False).ok
+    assert not runs.report(expected=lambda text: "b" not in text, progress=False).ok
+
+
+def test_a_reply_that_was_logged_with_model_dump(tmp_path):
+    request = ASK | {"prompt": "The cat", "logprobs": 2}
+    reply = stand_in.StandIn("openai")._choices("The cat", request, 2)  # llama-server gives the chat form here too
+    dumped = openai.types.Completion.construct(**reply).model_dump()
+    assert dumped["choices"][0]["logprobs"]["tokens"] is None
+    [run] = beamviz.read_log(write_log(tmp_path, {"request": request, "response": dumped}))
+    assert run.results[0].text == reply["choices"][0]["text"]
+
+
+def test_logged_samples_that_were_cut_off_get_no_end_token(tmp_path):
+    texts = [("abcdef", "length"), ("ab\ufffd", "length"), ("abc", "stop")]
+    reply = {"choices": [{"finish_reason": reason, "message": {"content": text}} for text, reason in texts]}
+    log = write_log(tmp_path, {"request": {"messages": CHAT, "n": 3, "max_tokens": 6}, "response": reply})
+    [run] = beamviz.read_log(log, stand_in.model(), TOKENIZER)
+    written = {(TOKENIZER.decode(result.tokens), result.finish_reason) for result in run.results}
+    assert written == {("abcdef", "length"), ("ab", "length"), ("abc<|im_end|>", "eos")}

@@ -68,8 +68,8 @@ def read_logprobs(logprobs: Mapping[str, Any] | None) -> list[Token]:
     """Read the ``logprobs`` of a choice, in the form of the chat endpoint or in the older one of completions."""
     if not logprobs:
         return []
-    if "tokens" not in logprobs:
-        return list(map(read_token, logprobs["content"] or ()))
+    if logprobs.get("tokens") is None:  # model_dump() writes the fields of both forms
+        return list(map(read_token, logprobs.get("content") or ()))
     tops = logprobs.get("top_logprobs") or [None] * len(logprobs["tokens"])
     tokens = []
     for text, log_prob, top in zip(logprobs["tokens"], logprobs["token_logprobs"], tops, strict=True):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from beamviz.backends.protocol import Draws
 from beamviz.backends.server.api import no_server
-from beamviz.backends.server.completion import LOST_BYTE, Completion
+from beamviz.backends.server.completion import LOST_BYTE, Completion, Token
 from beamviz.backends.server.endings import likeliest_endings
 from beamviz.backends.server.prefixes import PrefixCache
 from beamviz.backends.server.splitting import split
@@ -61,6 +61,9 @@ class ServerDraws(Draws):
         # llama-server leaves out a token that ends inside a character, and gives its bytes to the next.
         if api.vocab_size is not None and (completion.length != len(tokens) or any(each.id is None for each in tokens)):
             completion = replace(completion, tokens=None)
+        elif api.vocab_size is not None and self._settings.stops:
+            # A stream holds back text that may begin a stop string, and reports it as part of a later token.
+            completion = replace(completion, tokens=tuple(Token(b"", id=each.id) for each in tokens))
         may_have_stopped = completion.has_ended and bool(self._settings.stops)
         is_repeatable = not self._settings.do_sample or self._settings["seed"].origin == "caller"
         if (

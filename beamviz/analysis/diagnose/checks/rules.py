@@ -135,7 +135,7 @@ def ignored_by_server(case: Case) -> Iterator[Suspect]:
     """A request has a field that its server takes without an error, and that has no effect there."""
     for name in case.backend.capabilities.ignored_fields:
         evidence = ignored_field_words(name)
-        advice = f"Leave {name} out, or give it under the name that the server knows."
+        advice = f"Leave {name} out, or give it under the name and in the form that the server knows."
         yield Suspect(
             "idle_rule", evidence, advice, setting=name, proof=Proof.MEASURED, stage=Stage.SETTING, explains=frozenset()
         )
