@@ -144,6 +144,8 @@ def unusual_settings(branch: Branch) -> dict[str, Keywords]:
 def milder(settings: Settings, name: str) -> list[Keywords]:
     """List weaker values for a setting that is too strong. Switching it off altogether may spoil the text too."""
     value = settings.value(name)
+    if value is None:  # the caller has switched off a default of the model
+        return []
     if name == "temperature" and value > 1:
         return [{name: 0.7}]
     if name == "repetition_penalty" and not 1 <= value <= 1.2:

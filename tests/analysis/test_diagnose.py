@@ -374,3 +374,11 @@ def test_a_setting_whose_value_does_nothing_is_not_rerun():
     idle = {"encoder_repetition_penalty": 1.0, "encoder_no_repeat_ngram_size": 0, "remove_invalid_values": False}
     summary = on_table(repetition_penalty=1.01, **idle).diagnose("bird").summary
     assert summary == on_table(repetition_penalty=1.01).diagnose("bird").summary
+
+
+@pytest.mark.parametrize("name", ["temperature", "repetition_penalty", "no_repeat_ngram_size"])
+def test_a_default_of_the_model_that_is_switched_off_with_none_is_tried_again(name):
+    model = copy.deepcopy(tiny.build("gpt2"))
+    setattr(model.generation_config, name, 2 if name == "no_repeat_ngram_size" else 2.0)
+    search = Search(model, [4, 5, 6], num_beams=1, do_sample=True, seed=0, max_new_tokens=4, **{name: None})
+    assert f"{name}=2" in str(search.diagnose(lambda text: False))
