@@ -24,6 +24,7 @@ from beamviz.record.record import CapturedOutput, Execution, Prompt
 from beamviz.record.settings import Settings
 from beamviz.record.step import Hypothesis
 from beamviz.record.vocabulary import Vocabulary
+from beamviz.text.code import as_keywords
 
 #: The logits that answer one request. Calling it gives them, or raises the error that the request met. A batch's
 #: answers are read one at a time, so that they need not all be in memory together.
@@ -368,6 +369,10 @@ class Backend(Protocol):
     def as_typed(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Translate keywords of `generate` to those of the client that made the call, as advice must."""
         return dict(settings)
+
+    def advice(self, settings: Mapping[str, Any]) -> str:
+        """Tell the user how to make the call with some keywords of `generate` changed."""
+        return f"Pass {as_keywords(self.as_typed(settings))}."
 
     def identity(self) -> dict[str, str]:
         """The model's ``dtype`` and a hash of its ``weights``, by which a resumed audit knows it again."""

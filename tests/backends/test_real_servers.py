@@ -183,3 +183,13 @@ def test_a_full_context_is_blamed_and_not_the_limit(gguf_file, search_with):
             assert cause.is_cause
             assert "fill the server's context of 256 tokens" in cause.sentence
             assert causes(local, runs[0]) == ["cut_off"]
+
+
+def test_advice_that_an_ollama_request_cannot_follow_names_the_modelfile(gguf_file):
+    lines = {"smol": 'PARAMETER stop "Paris"\nPARAMETER repeat_penalty 3'}
+    with real_servers.ollama(gguf_file, lines) as url:
+        runs, _ = captured(url, max_tokens=40)
+        advice = " ".join(each.sentence for each in runs[0].diagnose("France is Paris") if each.is_cause)
+    assert "Put PARAMETER repeat_penalty 1.0 in the model's Modelfile" in advice
+    assert "Take the stop strings out of the model's Modelfile" in advice
+    assert "extra_body" not in advice

@@ -28,7 +28,6 @@ from beamviz.record.settings import MAX_STEPS, Settings
 from beamviz.record.vocabulary import Vocabulary
 from beamviz.search import Branch, Overrides, ScoredText, run, score, start_rerun
 from beamviz.search.reruns import with_valid_return_count
-from beamviz.text.code import as_keywords
 
 _TELLING_SHARE = 0.1  # of the samples; a few in a hundred go wrong under any settings
 _HOPELESS_LOOP = 48  # tokens of exact repetition, after which a rerun is given up
@@ -201,7 +200,7 @@ class Case:
 
     def advise(self, settings: Mapping[str, Any]) -> str:
         """Tell the user to pass some settings, in the keywords of the client that made the call."""
-        return f"Pass {as_keywords(self.backend.as_typed(with_valid_return_count(self.settings, settings)))}."
+        return self.backend.advice(with_valid_return_count(self.settings, settings))
 
     def score(
         self, prompt: Any, tokens: Sequence[int], backend: Backend | None = None, *, exact: bool = False

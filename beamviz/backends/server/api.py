@@ -91,6 +91,10 @@ class ServerApi:
         """Rewrite a user's request to an OpenAI endpoint as this server understands it."""
         return {name: value for name, value in request.items() if name not in self.ignored_fields}
 
+    def how_to_set(self, name: str, value: Any) -> str:
+        """Tell the user how to change a setting. It is empty if a request to the OpenAI endpoints can do that."""
+        return ""
+
     def text_of(self, prefix: Prefix) -> str:
         """Give what has been written as text, for a server that takes no ids."""
         if not is_whole(prefix.data):

@@ -124,6 +124,19 @@ class ServerBackend(Backend):
     def open(self, prompt: Prompt, settings: Settings, fingerprint: Fingerprint, parent: Session | None) -> Session:
         return ServerSession(self, self.cache, prompt, settings, fingerprint)
 
+    def advice(self, settings: Mapping[str, Any]) -> str:
+        if self._limit_field is None:
+            return super().advice(settings)
+        sentences, in_request = [], {}
+        for name, value in settings.items():
+            if sentence := self.cache.api.how_to_set(name, SAMPLER_OFF.get(name) if value is None else value):
+                sentences.append(sentence)
+            else:
+                in_request[name] = value
+        if in_request:
+            sentences.append(super().advice(in_request))
+        return " ".join(sentences)
+
     def as_typed(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         if self._limit_field is None:
             return dict(settings)
@@ -134,7 +147,7 @@ class ServerBackend(Backend):
             value = SAMPLER_OFF.get(name) if value is None else value
             if name == "do_sample":
                 typed["temperature"] = 1.0 if value else 0.0
-            elif name in names or name in _FIELDS_OF_CLIENT:
+            elif name in names or name in _FIELDS_OF_CLIENT or self.cache.api.how_to_set(name, value):
                 typed[names.get(name, name)] = value
             else:
                 typed.setdefault("extra_body", {})[self.cache.api.field_names.get(name, name)] = value

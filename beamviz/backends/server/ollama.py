@@ -100,6 +100,13 @@ class OllamaApi(ServerApi):
             understood["messages"] = [{"role": "user", "content": understood.pop("prompt")}]
         return {"temperature": 1.0, "top_p": 1.0} | understood
 
+    def how_to_set(self, name: str, value: Any) -> str:
+        if name in _NAMES and name in self.ignored_fields:
+            return f"Put PARAMETER {_NAMES[name]} {value} in the model's Modelfile, since a request cannot set that."
+        if name == "stop_strings" and not value and name in (self.defaults or ()):
+            return "Take the stop strings out of the model's Modelfile, and leave stop out of the request."
+        return ""
+
     def _generate(self, prefix: Prefix, options: dict[str, Any], **fields: Any) -> Completion:
         body = {"model": self.model, "prompt": prefix.prompt.text + self.text_of(prefix), "raw": True, "stream": False}
         body |= {"logprobs": True, "top_logprobs": self.top_logprobs, "options": options, **fields}
