@@ -324,6 +324,7 @@ def _patched_generate(original: Callable[..., Any]) -> Callable[..., Any]:
         outermost.log.before_generate(self)
         call = CapturedCall(self, original, args, kwargs, outermost.log.fingerprints)
         call.renderings, call.truncation = outermost.renderings.latest, copy.copy(outermost.truncation)
+        outermost.truncation.calls += 1
         if (of_pipeline := _pipeline_calls.get()) is not None:
             of_pipeline.append(call)
         try:

@@ -133,8 +133,8 @@ class CapturedRow:
         if call.sequences is not None:
             sequences = self._rows_of_prompt(call.sequences).numpy()
             captured = CapturedOutput(sequences, self.index, batch_size(call), call.random_state, call.training)
-            whole_ids = call.truncation.whole_ids(self.index, self._unmasked_ids() or ())
-            captured = replace(captured, whole_ids=whole_ids, has_cut_audio=call.truncation.has_cut_audio)
+            whole = call.truncation.whole_prompts(self.index, batch_size(call), list(self._unmasked_ids() or ()))
+            captured = replace(captured, whole_prompts=whole, has_cut_audio=call.truncation.has_cut_audio)
             if call.returned:
                 captured = replace(captured, returned=call.returned[self.index * len(sequences)])
         return PromptInput(inputs, captured=captured, template_keywords=self.template_keywords()), keywords

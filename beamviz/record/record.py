@@ -75,9 +75,9 @@ class CapturedOutput:
         The text that a pipeline gave its caller for the first output, if the call came from one.
     filler
         How many of the last `sequences` are known to be filler rows, which the search does not follow.
-    whole_ids, has_cut_audio
-        The ids of the whole prompt, if the capture saw the tokenizer cut it off; and whether it saw a clip being cut
-        off. They are not saved.
+    whole_prompts, has_cut_audio
+        The ids of each text that the capture saw the tokenizer cut down to this prompt; and whether it saw a clip being
+        cut off. They are not saved.
     """
 
     sequences: np.ndarray
@@ -89,7 +89,7 @@ class CapturedOutput:
     is_logged: bool = False
     returned: str | None = None
     filler: int = 0
-    whole_ids: tuple[int, ...] = ()
+    whole_prompts: tuple[tuple[int, ...], ...] = ()
     has_cut_audio: bool = False
 
 

@@ -99,16 +99,33 @@ def unknown_tokens(case: Case) -> Iterator[Suspect]:
 
 
 def cut_by_tokenizer(case: Case) -> Iterator[Suspect]:
-    """The capture saw the tokenizer cut the prompt off, so the call can be rerun with all of it."""
-    if whole := case.prompt.captured and case.prompt.captured.whole_ids:
-        yield Suspect(
-            "truncated_prompt",
-            f"The tokenizer cut the prompt from {len(whole):,} tokens to {len(case.prompt_ids):,}.",
-            "Raise the tokenizer's max_length, or split the text into parts that fit.",
-            prompt=list(whole),
-            proof=Proof.CHANGES_OUTPUT,
-            explains=ANY_SYMPTOM,
+    """The capture saw the tokenizer cut the prompt off. A rerun with all of it shows whether that did harm."""
+    if case.prompt.captured is None or not case.prompt.captured.whole_prompts:
+        return
+    whole, *others = case.prompt.captured.whole_prompts
+    evidence = f"The tokenizer cut the prompt from {len(whole):,} tokens to {len(case.prompt_ids):,}."
+    if others:
+        evidence = (
+            f"The tokenizer cut {len(others) + 1} texts down to these same {len(case.prompt_ids):,} tokens, so it is "
+            "unknown which of them this call was given. Tokenize each batch just before its call to find out."
         )
+    elif (context := _exceeded_context(case, len(whole))) is not None:
+        evidence += f" All of it does not fit the model's context of {context:,}, so no rerun can show what was lost."
+    else:
+        advice = "Raise the tokenizer's max_length, or split the text into parts that fit."
+        yield Suspect(
+            "truncated_prompt", evidence, advice, prompt=list(whole), proof=Proof.CHANGES_OUTPUT, explains=ANY_SYMPTOM
+        )
+        return
+    yield Suspect("truncated_prompt", evidence, proof=Proof.NONE if case.is_as_wanted else Proof.UNCHECKED)
+
+
+def _exceeded_context(case: Case, length: int) -> int | None:
+    """Give the size of the model's context, if the call does not fit it with a prompt of so many tokens."""
+    if case.branch is None or (context := case.branch.setup.context) is None:
+        return None
+    needed = length if case.prompt.encoder_decoder else length + case.branch.plan.max_steps
+    return context if needed > context else None
 
 
 def source_at_the_limit(case: Case) -> Iterator[Suspect]:
