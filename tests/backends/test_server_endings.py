@@ -95,6 +95,9 @@ def test_a_text_can_go_on_from_where_a_stop_string_ended_the_reply(kind):
         assert runs[0].results[0].text == reply.choices[0].message.content == first.text[:3]
         answer = runs[0].why_not(first.text[:3] + TOKENIZER.decode([runner_up]))
         assert (answer.outcome, answer.step) == ("pruned", 4)
+        [result] = runs[0].results
+        verdicts = [runs[0].why_not(each).verdict for each in (result.text, result.tokens, first.text)]
+        assert verdicts == ["found", "found", "unreachable"]
 
 
 def test_odds_judge_the_texts_that_the_client_got():

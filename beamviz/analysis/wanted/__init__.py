@@ -13,7 +13,7 @@ Token ids need none of that, and `written` reads them too.
 from beamviz.analysis.wanted.common import Adjustment, UnwritableText, Wanted, finished_outputs
 from beamviz.analysis.wanted.unwritten import candidate_spellings, likeliest_spelling
 from beamviz.analysis.wanted.variants import encode, variants_of
-from beamviz.analysis.wanted.written import as_written, read_ids, without_quotes_or_trailing_space
+from beamviz.analysis.wanted.written import as_written, before_stop_string, read_ids, without_quotes_or_trailing_space
 from beamviz.processors.choices import choices_of
 from beamviz.search import Branch
 from beamviz.search.fork import opening_tokens, read_tokens
@@ -32,6 +32,8 @@ async def read_wanted(branch: Branch, given: object, whole: bool) -> Wanted:
     outputs = finished_outputs(branch)
     if not isinstance(given, str):
         return read_ids(branch, read_tokens(branch, given, "The wanted text", start=True), outputs)
+    if received := before_stop_string(branch, given, outputs):
+        return received
     if not given and not whole and not (outputs and outputs[0].is_blank):
         raise ValueError("The wanted text is empty.")
     try:

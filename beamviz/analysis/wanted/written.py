@@ -41,6 +41,17 @@ def as_written(branch: Branch, variants: list[Reading], outputs: list[FinishedTe
     return None
 
 
+def before_stop_string(branch: Branch, text: str, outputs: list[FinishedText]) -> Wanted | None:
+    """Read a text that a server returned without its stop string, in the tokens that hold that string too."""
+    record = branch.record
+    for output in outputs:
+        received = record.output_text(output.tokens)
+        was_cut = received != record.vocabulary.text(output.tokens)
+        if output.is_returned and was_cut and received.strip() == text.strip():
+            return Wanted(output.tokens, received)
+    return None
+
+
 def without_quotes_or_trailing_space(
     branch: Branch, text: str, outputs: list[FinishedText], whole: bool
 ) -> Wanted | None:

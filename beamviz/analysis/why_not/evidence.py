@@ -16,7 +16,8 @@ class Obstacle:
     """Why no search with these settings can write a text, whatever its probability.
 
     `kind` is ``no_token``, for `characters` that the tokenizer lacks; ``too_long``; ``ends_early``, at `step`;
-    ``no_eos``; or ``lacks_word``, for a word that a setting requires.
+    ``no_eos``; ``holds_stop``, for a stop string that a server leaves out; or ``lacks_word``, for a word that a setting
+    requires.
     """
 
     kind: str

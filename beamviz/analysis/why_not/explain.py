@@ -49,6 +49,9 @@ async def first_verdict(
     if complete is None and is_choice:
         whole = True  # a longer choice may begin with it
     evidence = replace(await _judge_with_best_eos(branch, wanted, whole), adjustments=wanted.adjustments)
+    holds_stop = isinstance(given, str) and record.settings.before_stop(wanted.text) != wanted.text
+    if holds_stop and record.omits_stop_string and evidence.obstacle is None:
+        return Evidence(Explanation("unreachable", text=wanted.text), whole, obstacle=Obstacle("holds_stop"))
     is_ruled_out = evidence.answer.verdict in ("banned", "unreachable")
     if choices is not None and is_ruled_out and not is_choice and (whole or not any(choices.tree.after(wanted.tokens))):
         rule = next(name for name, code in record.settings.user_rules.items() if code is choices)

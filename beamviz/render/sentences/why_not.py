@@ -198,6 +198,9 @@ def _obstacle(record: Record, plan: Plan, answer: Explanation, obstacle: Obstacl
     if obstacle.kind == "no_token":
         lacking = " or ".join(map(quote, obstacle.characters[:5]))
         return f"The model cannot write {text}: its tokenizer has no token for {lacking}."
+    if obstacle.kind == "holds_stop":
+        setting = setting_words(record, "stop_strings")
+        return f"No call with {setting} can return {text}: a server leaves the stop string out of its reply."
     if obstacle.kind == "lacks_word":
         return f"{text} lacks a word that {answer.rule} requires."
     if obstacle.kind == "too_long":
