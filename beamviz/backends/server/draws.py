@@ -100,7 +100,7 @@ class ServerDraws(Draws):
             self._next[row, attempt if length == len(before) else 0, text[:length]] = text[length]
 
     def _with_end(self, before: Ids, text: Ids, completion: Completion) -> Ids:
-        """Note how a text ended that no stop string can have ended, and add its end token if the server left it out."""
+        """End a text at the limit or with an end token, which is added if the server left it out."""
         vocabulary = self._cache.vocabulary
         if not completion.has_ended:
             if text == before:  # the cache refuses such a reply to its own request, so this one was the user's
