@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import subprocess
+import tempfile
 from pathlib import Path
 
 from tests.support import ROOT
@@ -91,15 +92,17 @@ def llama_server(path, *options, threads=1):
 @contextlib.contextmanager
 def ollama(path, models, threads=1):
     """Serve a GGUF file once for each name in `models`, with those lines in its Modelfile. Yield the address."""
-    folder, host = Path(path).parent, f"127.0.0.1:{_free_port()}"
-    environment = os.environ | {"OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1", "HOME": str(folder)}
-    program = find_program("ollama")
-    with _running([program, "serve"], environment, f"http://{host}", "/api/version", folder) as url:
-        for name, lines in models.items():
-            modelfile = folder / "Modelfile"
-            modelfile.write_text(f"FROM {path}\nPARAMETER num_thread {threads}\n{lines}\n")
-            subprocess.run([program, "create", name, "-f", modelfile], env=environment, check=True, capture_output=True)
-        yield url
+    host, program = f"127.0.0.1:{_free_port()}", find_program("ollama")
+    # Ollama keeps its models in the home folder, so servers that shared one would overwrite each other's.
+    with tempfile.TemporaryDirectory() as home:
+        environment = os.environ | {"OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1", "HOME": home}
+        with _running([program, "serve"], environment, f"http://{host}", "/api/version", Path(path).parent) as url:
+            for name, lines in models.items():
+                modelfile = Path(home) / "Modelfile"
+                modelfile.write_text(f"FROM {path}\nPARAMETER num_thread {threads}\n{lines}\n")
+                command = [program, "create", name, "-f", modelfile]
+                subprocess.run(command, env=environment, check=True, capture_output=True)
+            yield url
 
 
 def _free_port():
