@@ -54,7 +54,10 @@ def read_received(reply: Mapping[str, Any]) -> list[Received]:
 
 
 def has_ignored_stop(request: Mapping[str, Any], reply: Mapping[str, Any]) -> bool:
-    """Whether a reply goes on after a stop string of its request, as llama-server's completions do for a lone text."""
+    """Whether a reply goes on after a stop string of its request.
+
+    llama-server's ``/v1/completions`` ignores a ``stop`` that is a string and not a list.
+    """
     stops = [request["stop"]] if isinstance(request.get("stop"), str) else request.get("stop") or ()
     return any(choice.text.partition(stop)[2] for choice in _read_choices(reply) for stop in filter(None, stops))
 

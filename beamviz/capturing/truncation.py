@@ -12,7 +12,10 @@ _UNCUT = {"truncation": False, "max_length": None, "padding": False, "return_ten
 
 @dataclass(frozen=True)
 class _FullBatch:
-    """The `rows` of a batch that is as long as the tokenizer's limit, and a function that gives them without it."""
+    """A tokenized batch in which some row has exactly ``max_length`` tokens, and so may have been truncated.
+
+    `whole_rows` tokenizes the same texts without truncation. `calls_before` counts the earlier calls to `generate`.
+    """
 
     rows: list[list[int]]
     whole_rows: Callable[[], list[list[int]]]

@@ -83,7 +83,8 @@ class Case:
         )
         options["choices"] = options.get("choices") or choices_of(record.settings)
         outputs = _outputs_of(branch)
-        if options["call"].branch.record.omits_stop_string:  # the reruns of a logged call are judged as it is
+        # A local rerun of a logged call is judged without its stop string too, as the server would have returned it.
+        if options["call"].branch.record.omits_stop_string:
             outputs = [replace(each, text=record.settings.before_stop(each.text)) for each in outputs]
         return cls(branch.backend, record.prompt, record.settings, outputs, branch, **options)
 

@@ -22,7 +22,7 @@ class Proof(Enum):
     CHANGES_OUTPUT = auto()  # it is always a mistake, like attended padding, and a rerun without it writes other text
     MEASURED = auto()  # the check has seen a mistake that leaves no other reading, such as an adapter of zeros
     THRESHOLD = auto()  # a loss or a norm looks wrong, the output fails, and no experiment explains that
-    UNCHECKED = auto()  # a check that the user asked for could not be made, so the row does not pass
+    UNCHECKED = auto()  # a check or a rerun that was needed could not be made, so the row does not pass
     NONE = auto()  # it is only ever a note
 
 

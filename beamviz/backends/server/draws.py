@@ -19,7 +19,7 @@ from beamviz.record.vocabulary import Ids
 class ServerDraws(Draws):
     """See `Draws` for its members. `ends` has the texts that the server ended at a limit or with a special token.
 
-    `has_guessed_an_ending` says that a text of the user's own request may have ended otherwise.
+    `has_guessed_an_ending` says that the ending shown for a reply to the user's own request is a guess.
     """
 
     def __init__(self, cache: PrefixCache, prompt: Prompt, settings: Settings, max_steps: int) -> None:

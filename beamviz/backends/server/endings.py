@@ -39,7 +39,7 @@ def likeliest_endings(
     received = spelled(text)
     targets = tuple(received + stop.encode() for stop in stops)
     first = max(told, len(text) - _LONGEST_FRAGMENT)
-    queue = [(0.0, text[:first])]  # each text with its surprise from `first` on
+    queue = [(0.0, text[:first])]  # each text with the negative log-probability of its tokens from `first` on
     found: dict[Ids, float] = {}
 
     def can_follow(tokens: Ids, token: int) -> bool:

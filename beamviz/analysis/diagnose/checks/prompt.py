@@ -110,7 +110,7 @@ def cut_by_tokenizer(case: Case) -> Iterator[Suspect]:
             "unknown which of them this call was given. Tokenize each batch just before its call to find out."
         )
     elif (context := _exceeded_context(case, len(whole))) is not None:
-        evidence += f" All of it does not fit the model's context of {context:,}, so no rerun can show what was lost."
+        evidence += f" The whole prompt does not fit the model's context of {context:,}, so it cannot be rerun."
     else:
         advice = "Raise the tokenizer's max_length, or split the text into parts that fit."
         yield Suspect(
